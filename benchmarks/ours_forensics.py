@@ -13,7 +13,7 @@ from sqlalchemy import NullPool, create_engine
 from benchmarks.contender import peak_megabytes, serve
 from benchmarks.three_steps import rate, three_steps
 from orchestrator import Orchestrator
-from orchestrator.app import admin_operations
+from orchestrator.app import internal_api
 from orchestrator.maintenance.projection_check import STREAM_TABLES
 from orchestrator.store import log
 from orchestrator.store.tables import RUN_COUNTS
@@ -56,7 +56,7 @@ def status_ms(calls: int) -> float:
     """What `orchestrator status` asks, and then `status RUN`."""
     run = app.get(app.runs(limit=1)[0].id)
     return _median_ms(
-        calls, lambda: (admin_operations.count_runs(app), app.queues(), app.workers(), run.status())
+        calls, lambda: (internal_api.count_runs(app), app.queues(), app.workers(), run.status())
     )
 
 
@@ -99,7 +99,7 @@ def bytes_a_saga(_: int) -> list[float]:
         else:
             connection.exec_driver_sql("VACUUM FULL")
             size = ask("SELECT sum(pg_total_relation_size(relid)) FROM pg_stat_user_tables")
-    sagas = admin_operations.count_runs(app).total()
+    sagas = internal_api.count_runs(app).total()
     return [size / sagas, sum(file.stat().st_size for file in folder.glob("archive/*/*")) / sagas]
 
 

@@ -38,16 +38,16 @@ if TYPE_CHECKING:
     from orchestrator.coordination.markers.queries import Marker, MarkerClaim
     from orchestrator.events.envelope import Event
     from orchestrator.history.explain import Cause, Explanation
+    from orchestrator.history.past_system_state import Moment, QueueThen, TaskThen, WorkerThen
     from orchestrator.history.replay import Change, Frame
-    from orchestrator.history.state_at_time import Moment, QueueThen, TaskThen, WorkerThen
-    from orchestrator.history.timeline import Span
+    from orchestrator.history.time_breakdown import Span
     from orchestrator.maintenance.compact import Compaction, Retention
     from orchestrator.maintenance.export import Export
     from orchestrator.maintenance.import_ import Import
     from orchestrator.maintenance.projection_check import Fault
     from orchestrator.maintenance.rebuild import Rebuild
     from orchestrator.maintenance.verify import Verification
-    from orchestrator.observability.logs import LogContext
+    from orchestrator.observability.log_filters import LogContext
     from orchestrator.queries.non_run_streams import BreakerStatus, ScheduleStatus
     from orchestrator.queries.queues import QueueStatus
     from orchestrator.queries.run_status import ErrorInfo, RunStatus, StepStatus
@@ -99,15 +99,15 @@ _MODULE_OF = {
     "Fault": "maintenance.projection_check",
     "Frame": "history.replay",
     "Import": "maintenance.import_",
-    "LogContext": "observability.logs",
+    "LogContext": "observability.log_filters",
     "Marker": "coordination.markers.queries",
     "MarkerClaim": "coordination.markers.queries",
     "Markers": "coordination.markers.api",
-    "Moment": "history.state_at_time",
+    "Moment": "history.past_system_state",
     "Orchestrator": "app.orchestrator",
     "Queue": "saga.queue",
     "QueueStatus": "queries.queues",
-    "QueueThen": "history.state_at_time",
+    "QueueThen": "history.past_system_state",
     "Rebuild": "maintenance.rebuild",
     "Remark": "coordination.decisions.status",
     "Resolutions": "app.escalations",
@@ -118,10 +118,10 @@ _MODULE_OF = {
     "RunStatus": "queries.run_status",
     "Saga": "saga.saga",
     "ScheduleStatus": "queries.non_run_streams",
-    "Span": "history.timeline",
+    "Span": "history.time_breakdown",
     "Step": "saga.step",
     "StepStatus": "queries.run_status",
-    "TaskThen": "history.state_at_time",
+    "TaskThen": "history.past_system_state",
     "TokenStatus": "app.access_tokens",
     "Tokens": "app.access_tokens",
     "Trigger": "saga.trigger",
@@ -131,7 +131,7 @@ _MODULE_OF = {
     "ViewHandle": "app.views",
     "ViewStatus": "queries.view_status",
     "WorkerStatus": "queries.workers",
-    "WorkerThen": "history.state_at_time",
+    "WorkerThen": "history.past_system_state",
 }
 
 __all__ = [

@@ -1,13 +1,13 @@
 """This module removes secrets from a text, and shortens the text, in bounded time.
 
-It applies users' `redact` functions first, and then the built-in rules of `credentials.py`.
+It applies users' `redact` functions first, and then the built-in rules of `credential_masking.py`.
 """
 
 from collections.abc import Callable, Sequence
 from itertools import takewhile
 from weakref import WeakKeyDictionary
 
-from orchestrator.credentials import without_credentials
+from orchestrator.credential_masking import without_credentials
 
 Redact = Callable[[str], str]
 

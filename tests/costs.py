@@ -9,7 +9,7 @@ from orchestrator.saga.compiler import standalone_task
 from orchestrator.scheduling import claim
 from orchestrator.scheduling.claim import Claimant
 from orchestrator.store import heartbeats
-from orchestrator.store.statements import Statement
+from orchestrator.store.statement_builders import Statement
 
 # Index entries are counted whether or not their rows are dead.
 READ = Statement(

@@ -7,7 +7,7 @@ from time import perf_counter, sleep
 from benchmarks.races import compared
 from benchmarks.serving.server import Client, served
 from orchestrator import Context, Orchestrator, Permanent, Saga
-from orchestrator.app import admin_operations
+from orchestrator.app import internal_api
 
 CHUNK = 5_000
 RARE = 120
@@ -98,7 +98,7 @@ def _facts(url: str) -> tuple[int, str]:
     """How many runs there are, and a time by which only the rare ones had started."""
     with Orchestrator(url) as app:
         early = app.runs(status="escalated", limit=1)[0].created_at
-        return admin_operations.count_runs(app).total(), early.isoformat().replace("+00:00", "Z")
+        return internal_api.count_runs(app).total(), early.isoformat().replace("+00:00", "Z")
 
 
 def _ms(client: Client, path: str) -> float:

@@ -10,7 +10,7 @@ from benchmarks.contender import Undone, check_durable, p50_ms, serve
 from benchmarks.short import surroundings
 from benchmarks.three_steps import rate, three_steps, wait_for_all
 from orchestrator import Context, Orchestrator, Permanent, Run, Saga
-from orchestrator.store.statements import Statement
+from orchestrator.store.statement_builders import Statement
 
 CALLERS = 32
 lone, doomed, undone = Saga("lone", input=int), Saga("doomed", input=int), Undone()

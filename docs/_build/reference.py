@@ -12,7 +12,7 @@ from typing import get_args
 import typer.main
 
 from orchestrator.cli.main import cli_for
-from orchestrator.events.catalog import EVENT_TYPES
+from orchestrator.events.decoding import EVENT_TYPES
 from orchestrator.events.types import TaskEvent
 
 DOCS = Path(__file__).resolve().parents[1]

@@ -10,12 +10,12 @@ from datetime import datetime, timedelta
 from hashlib import sha256
 from typing import get_args
 
-from orchestrator.aio import awaitable
-from orchestrator.app.query_arguments import moment_us
+from orchestrator.app.argument_checks import moment_us
 from orchestrator.app.runtime import Runtime
+from orchestrator.async_wrappers import awaitable
 from orchestrator.durations import Duration, micros, seconds, to_datetime
 from orchestrator.errors import InvalidInput, LimitExceeded, OrchestratorError, short_repr
-from orchestrator.events.catalog import decode
+from orchestrator.events.decoding import decode
 from orchestrator.events.envelope import TOKEN_PREFIX
 from orchestrator.events.types import Payload, Permission, TokenIssued
 from orchestrator.limits import (
@@ -59,7 +59,7 @@ class TokenStatus:
 
 
 class Tokens:
-    """`app.access_tokens` manages the access tokens that the HTTP server accepts.
+    """`app.tokens` manages the access tokens that the HTTP server accepts.
 
     The events that a request causes have the name of the request's token as their actor.
     """

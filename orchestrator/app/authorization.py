@@ -8,10 +8,10 @@ from math import inf
 from typing import Any, NamedTuple, NoReturn
 
 from orchestrator.app import access_tokens, escalations
+from orchestrator.app.argument_checks import run_filter
 from orchestrator.app.claim import ClaimReporter
 from orchestrator.app.escalations import Escalation
 from orchestrator.app.orchestrator import Orchestrator
-from orchestrator.app.query_arguments import run_filter
 from orchestrator.app.run import Run
 from orchestrator.clock import steady
 from orchestrator.coordination import arguments

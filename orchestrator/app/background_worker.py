@@ -5,7 +5,7 @@ import threading
 from concurrent.futures import Future, wait
 from typing import Self
 
-from orchestrator.aio import await_thread
+from orchestrator.async_wrappers import await_thread
 from orchestrator.worker.config import AppConfig
 from orchestrator.worker.settings import WorkerSettings
 from orchestrator.worker.worker import Worker

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 from pydantic_core import to_json
 
-from orchestrator.aio import awaitable
 from orchestrator.app.runtime import Runtime
+from orchestrator.async_wrappers import awaitable
 from orchestrator.coordination import arguments
 from orchestrator.engine.cache import replay_records
 from orchestrator.errors import LeaseLost, NotFound, short_repr
-from orchestrator.events.catalog import decode
+from orchestrator.events.decoding import decode
 from orchestrator.events.envelope import RUN_PREFIX, Record
 from orchestrator.events.types import Failure, TaskClaimed
 from orchestrator.limits import storable
@@ -27,9 +27,9 @@ from orchestrator.rules.state import RunState, TaskState
 from orchestrator.rules.state_machine import TaskReport
 from orchestrator.saga import codec_metadata
 from orchestrator.saga.codec import ANY_JSON, check_depth
-from orchestrator.scheduling import poll
+from orchestrator.scheduling import worker_transactions
 from orchestrator.scheduling.claim import Claimant
-from orchestrator.scheduling.poll import ExternalClaim
+from orchestrator.scheduling.worker_transactions import ExternalClaim
 from orchestrator.store import heartbeats, log
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import LOCK_WAIT_S, Busy, Database
@@ -166,7 +166,7 @@ class ClaimReporter:
         stream, claim = self.record.stream, ExpireClaim(self.record.task, self.record.fence)
         heartbeat, lease_s = self.agent.heartbeat("working", []), self.agent.lease_s
         outcome = self._runtime.engine.commit(
-            lambda transaction: poll.renew_for_agent(
+            lambda transaction: worker_transactions.renew_for_agent(
                 transaction, stream, claim, heartbeat, lease_s, self._actor
             ),
             self.lock_wait_s,
@@ -235,7 +235,9 @@ class ClaimReporter:
     def _report(self, command: TaskReport) -> None:
         record = self.record
         state, was_appended, refusal = self._runtime.engine.commit(
-            lambda transaction: poll.report_for_agent(transaction, record.stream, command, self._actor),
+            lambda transaction: worker_transactions.report_for_agent(
+                transaction, record.stream, command, self._actor
+            ),
             self.lock_wait_s,
         )
         if was_appended and not isinstance(command, ReleaseTask) and (spans := tracing.spans()):
@@ -264,8 +266,10 @@ def claim_next(runtime: Runtime, agent: WorkerSettings, sagas: tuple[str, ...] |
         policy_for=runtime.registry.policy_for,
     )
     try:
-        job = partial(poll.claim_for_agent, claimant=claimant, heartbeat=agent.heartbeat("working", []))
-        granted = runtime.engine.commit(job, poll.AGENT_LOCK_WAIT_S)
+        job = partial(
+            worker_transactions.claim_for_agent, claimant=claimant, heartbeat=agent.heartbeat("working", [])
+        )
+        granted = runtime.engine.commit(job, worker_transactions.AGENT_LOCK_WAIT_S)
     except Busy:
         return None
     return None if granted is None else Claim(runtime, agent, granted, secret)

@@ -7,7 +7,7 @@ from typing import Any
 
 from orchestrator.app.runtime import Runtime
 from orchestrator.errors import InvalidInput
-from orchestrator.events.catalog import decode
+from orchestrator.events.decoding import decode
 from orchestrator.events.envelope import RUN_PREFIX
 from orchestrator.events.types import ItemsListed
 from orchestrator.observability.error_text import PROCESS

@@ -10,10 +10,10 @@ from datetime import datetime
 from functools import partial
 from typing import Any, NamedTuple, get_args
 
-from orchestrator.aio import awaitable
-from orchestrator.app.query_arguments import name_or_none
+from orchestrator.app.argument_checks import name_or_none
 from orchestrator.app.run import version_despite_progress
 from orchestrator.app.runtime import Runtime
+from orchestrator.async_wrappers import awaitable
 from orchestrator.coordination import arguments
 from orchestrator.coordination.decisions import queries as decision_queries
 from orchestrator.coordination.decisions import rules as decision_rules
@@ -23,7 +23,7 @@ from orchestrator.coordination.decisions.status import explain
 from orchestrator.durations import seconds, spacing, to_datetime
 from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import InvalidInput, OrchestratorError, StoreError, short_repr
-from orchestrator.events.catalog import Unreadable
+from orchestrator.events.decoding import Unreadable
 from orchestrator.events.envelope import DECISION_PREFIX, RUN_PREFIX
 from orchestrator.events.types import Action
 from orchestrator.history.escalation_report import Report, ReportBuilder, decision_report

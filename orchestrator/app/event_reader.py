@@ -6,9 +6,9 @@ from datetime import datetime
 from typing import NamedTuple
 
 from orchestrator.app import event_feed
+from orchestrator.app.argument_checks import event_filter
 from orchestrator.app.authorization import Access
 from orchestrator.app.event_feed import FeedPage
-from orchestrator.app.query_arguments import event_filter
 from orchestrator.app.server_resources import Service
 from orchestrator.durations import Duration
 from orchestrator.events.envelope import RUN_PREFIX, Event

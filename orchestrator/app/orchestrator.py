@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 from uuid import UUID
 
 from orchestrator import current_attempt
-from orchestrator.aio import awaitable
-from orchestrator.app import claim, escalations, query_arguments, start
+from orchestrator.app import argument_checks, claim, escalations, start
 from orchestrator.app.access_tokens import Tokens
 from orchestrator.app.background_worker import BackgroundWorker
 from orchestrator.app.claim import Claim
@@ -21,6 +20,7 @@ from orchestrator.app.run import Run
 from orchestrator.app.runtime import AppOptions, Runtime
 from orchestrator.app.start import StartRequest
 from orchestrator.app.views import ViewHandle
+from orchestrator.async_wrappers import awaitable
 from orchestrator.coordination.decisions.api import Decisions
 from orchestrator.coordination.facts import queries as fact_queries
 from orchestrator.coordination.facts import writes as fact_writes
@@ -33,9 +33,9 @@ from orchestrator.errors import DefinitionError, InvalidInput, short_repr
 from orchestrator.events.envelope import Event
 from orchestrator.events.plan import OnFailure
 from orchestrator.events.types import Action
-from orchestrator.history import state_at_time
+from orchestrator.history import past_system_state
+from orchestrator.history.past_system_state import Moment
 from orchestrator.history.search import EventSearch
-from orchestrator.history.state_at_time import Moment
 from orchestrator.limits import (
     DEFAULT_RESULT_BYTES,
     DEFAULT_VALUE_BYTES,
@@ -63,7 +63,7 @@ from orchestrator.queries.view_status import ViewStatus
 from orchestrator.queries.workers import WorkerStatus
 from orchestrator.saga.codec import encode_untyped
 from orchestrator.saga.fact import FactTypes
-from orchestrator.saga.policy_files import Source
+from orchestrator.saga.policy_validation import Source
 from orchestrator.saga.queue import Queue, plans_of
 from orchestrator.saga.registry import Registry
 from orchestrator.saga.retry import Retry
@@ -73,10 +73,10 @@ from orchestrator.saga.trigger import Trigger, checked_triggers
 from orchestrator.saga.view import View, views_by_name
 from orchestrator.scheduling import schedules
 from orchestrator.store import log_scans
+from orchestrator.store.archive_and_artifacts import FolderName, Folders
 from orchestrator.store.database_url import Location, database_at
-from orchestrator.store.file_storage import FolderName, Folders
 from orchestrator.store.orm_session import AnySession
-from orchestrator.worker.middleware import Lifespan, Middleware
+from orchestrator.worker.middleware_and_lifespan import Lifespan, Middleware
 from orchestrator.worker.settings import WorkOptions, for_agent, for_drain, for_one_run, settings_from
 from orchestrator.worker.shutdown import stopping_on_signals
 from orchestrator.worker.worker import Worker
@@ -130,11 +130,11 @@ class Orchestrator:
         redact: Callable[[str], str] | None = None,
     ) -> None:
         options = AppOptions(
-            lifespan=query_arguments.lifespan(lifespan),
-            middleware=query_arguments.middleware(middleware),
+            lifespan=argument_checks.lifespan(lifespan),
+            middleware=argument_checks.middleware(middleware),
             queues=plans_of(queues),
             triggers=checked_triggers(triggers),
-            retention=query_arguments.retention(retention),
+            retention=argument_checks.retention(retention),
             max_value_bytes=value_bytes(max_value_bytes, "max_value_bytes", DEFAULT_VALUE_BYTES),
             max_result_bytes=value_bytes(max_result_bytes, "max_result_bytes", DEFAULT_RESULT_BYTES),
             fact_types=FactTypes(facts),
@@ -371,7 +371,7 @@ class Orchestrator:
         `since` and `until` are each a time or an age. `waiting_for` is a signal's name, and `parent` is a
         run's id. To get the next page, pass the id of the previous page's last run as `after`.
         """
-        run_filter = query_arguments.run_filter(
+        run_filter = argument_checks.run_filter(
             self._runtime.database, status, saga, labels, (since, until), after, limit, waiting_for, parent
         )
         return self._runtime.read(lambda connection, plans: runs.search(connection, plans, run_filter))
@@ -547,7 +547,7 @@ class Orchestrator:
         """
         after, limit = check_int(after, "after", 0, MAX_POSITION), check_int(limit, "limit", 0, MAX_PAGE)
         log_reader = self._runtime.log_reader
-        event_filter = query_arguments.event_filter(
+        event_filter = argument_checks.event_filter(
             log_reader.database, type, worker, step, since, until, labels
         )
         search = EventSearch(log_reader, event_filter, after, min(limit, log_scans.PAGE), archived=archived)
@@ -560,9 +560,9 @@ class Orchestrator:
         """
         if not isinstance(at, datetime):
             raise InvalidInput(f"at must be a datetime with a time zone, not {short_repr(at)}.")
-        return state_at_time.system_at(
+        return past_system_state.system_at(
             self._runtime.log_reader,
-            query_arguments.moment_us(at, "The time"),
+            argument_checks.moment_us(at, "The time"),
             check_int(limit, "limit", 0, MAX_PAGE),
         )
 
@@ -600,7 +600,7 @@ class Orchestrator:
 
         With `files`, the export includes the archived events and the large results that are stored in files.
         """
-        run = query_arguments.name_or_none(run, "The run's id")
+        run = argument_checks.name_or_none(run, "The run's id")
         with self._runtime.log_reader.with_own_connection() as log_reader, export_file.writing(file) as out:
             return Exporter(
                 log_reader, out, run, with_files=files, replaces=export_file.has_content(file)

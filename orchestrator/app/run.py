@@ -7,11 +7,10 @@ from functools import partial
 from typing import Any, TypeVar, overload
 
 from orchestrator import current_attempt
-from orchestrator.aio import Waiting, await_on, awaitable, block_on
 from orchestrator.app import start
-from orchestrator.app.query_arguments import event_filter, name_or_none, point
+from orchestrator.app.argument_checks import event_filter, name_or_none, point
 from orchestrator.app.runtime import Runtime
-from orchestrator.deadlines import Timeout
+from orchestrator.async_wrappers import Waiting, await_on, awaitable, block_on
 from orchestrator.durations import Duration, timeout_or_none
 from orchestrator.engine.cache import Stream, replay_records
 from orchestrator.engine.external_transaction import ExternalTransaction
@@ -27,6 +26,7 @@ from orchestrator.queries.run_search import no_such_run
 from orchestrator.queries.run_status import RunStatus, step_with_result
 from orchestrator.queries.runs import BriefStatus
 from orchestrator.queries.saga_plans import Plans
+from orchestrator.read_timeouts import Timeout
 from orchestrator.rules import lanes, state_machine
 from orchestrator.rules.run import CancelRun
 from orchestrator.rules.signals import SignalRun

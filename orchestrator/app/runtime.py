@@ -30,11 +30,11 @@ from orchestrator.saga.fact import FactTypes
 from orchestrator.saga.registry import Registry
 from orchestrator.saga.trigger import Trigger
 from orchestrator.saga.view import View
+from orchestrator.store.archive_and_artifacts import FolderName, Folders, Storage
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import Database
-from orchestrator.store.file_storage import FolderName, Folders, Storage
 from orchestrator.worker.config import AppConfig
-from orchestrator.worker.middleware import Lifespan, Middleware
+from orchestrator.worker.middleware_and_lifespan import Lifespan, Middleware
 from orchestrator.worker.threads import ThreadPool
 
 if TYPE_CHECKING:

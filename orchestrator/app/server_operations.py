@@ -25,9 +25,9 @@ from orchestrator.events.envelope import RUN_PREFIX, Event, Record
 from orchestrator.events.plan import Plan
 from orchestrator.history.explain import Explanation, RunAnalysis
 from orchestrator.history.replay import Frame, Point
-from orchestrator.history.timeline import TaskInterval
+from orchestrator.history.time_breakdown import TaskInterval
 from orchestrator.limits import check_name
-from orchestrator.queries import runs, token_delegation
+from orchestrator.queries import delegated_claims, runs
 from orchestrator.queries.escalations import EscalationFilter, parse_id
 from orchestrator.queries.projection_rows import TaskFields
 from orchestrator.queries.run_status import RunStatus, StepPhase, item_phases
@@ -67,7 +67,7 @@ def run_at_version(app: Orchestrator, run_id: str, version: int | None) -> RunAt
             lambda connection: runs.status(connection, log_reader.plans, stream)
         )
         status = stored if stored.version == state.version else status
-    token_delegation.fill_via(status, token_delegation.fences_by_step(state), records[: state.version])
+    delegated_claims.fill_via(status, delegated_claims.fences_by_step(state), records[: state.version])
     items = defaultdict[str, list[TaskFields]](list)
     for task in state.tasks.values():
         if task.index is not None:
@@ -173,7 +173,7 @@ def marker_with_via(app: Orchestrator, marker: Marker) -> Marker:
     `via` names the access token that made the claim on the agent's behalf.
     """
     return with_via(
-        marker, app._runtime.database.read(partial(token_delegation.marker_claim_actors, keys=[marker.key]))
+        marker, app._runtime.database.read(partial(delegated_claims.marker_claim_actors, keys=[marker.key]))
     )
 
 

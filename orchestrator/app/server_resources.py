@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache, partial
 from typing import TypeVar
 
-from orchestrator.app import admin_operations, claim
+from orchestrator.app import claim, internal_api
 from orchestrator.app.authorization import Access, Caller
 from orchestrator.app.claim import ClaimReporter
 from orchestrator.app.claim_waiters import ClaimWaiters, Reauthorize, Task
@@ -14,8 +14,8 @@ from orchestrator.app.event_feed import EventFeed, LogWatcher
 from orchestrator.app.orchestrator import Orchestrator
 from orchestrator.app.stats import StatsSampler
 from orchestrator.backoff import Backoff
-from orchestrator.deadlines import Timeout
 from orchestrator.errors import DefinitionError, StoreError, short_repr
+from orchestrator.read_timeouts import Timeout
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import LOCK_WAIT_S, Busy, Database
 from orchestrator.worker.settings import default_name, for_agent
@@ -148,7 +148,7 @@ class Service:
 
     def _create_resources(self) -> None:
         runtime = self.app._runtime
-        self._app_acting_as = lru_cache(_MAX_CACHED_CALLERS)(partial(admin_operations.on_behalf_of, self.app))
+        self._app_acting_as = lru_cache(_MAX_CACHED_CALLERS)(partial(internal_api.on_behalf_of, self.app))
         self.lookup_database = runtime.database.clone()
         self.health = HealthCheck(self.lookup_database)
         self.log_watcher = LogWatcher(runtime.database)

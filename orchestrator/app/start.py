@@ -19,7 +19,7 @@ from orchestrator.engine import queues
 from orchestrator.engine.external_transaction import ExternalTransaction
 from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import Conflict, DefinitionError, InvalidInput, LimitExceeded
-from orchestrator.events.catalog import decode
+from orchestrator.events.decoding import decode
 from orchestrator.events.envelope import RUN_PREFIX
 from orchestrator.events.plan import OnFailure, StepPlan
 from orchestrator.events.types import RunStarted, ScheduleSet
@@ -41,10 +41,10 @@ from orchestrator.queries.run_search import no_such_run
 from orchestrator.queries.runs import already_rerun, of_streams
 from orchestrator.queries.saga_plans import Plans
 from orchestrator.rules import cron
-from orchestrator.rules.deterministic_ids import derive, digest
 from orchestrator.rules.graph import Graph
 from orchestrator.rules.lanes import shorten
 from orchestrator.rules.run import StartRun
+from orchestrator.rules.seeds_and_hashes import derive, digest
 from orchestrator.saga import codec_errors
 from orchestrator.saga.codec import Codec
 from orchestrator.saga.compiler import Program, standalone_task, without_code

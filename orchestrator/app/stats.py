@@ -24,7 +24,7 @@ from orchestrator.queries.view_status import ViewStatus
 from orchestrator.store import log
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import Finding
-from orchestrator.store.statements import Statement, constant, indexed
+from orchestrator.store.statement_builders import Statement, constant, indexed
 from orchestrator.store.tables import RUNS, UNCOMPACTED
 
 MAX_ESCALATIONS = 10_000

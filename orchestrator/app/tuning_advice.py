@@ -15,7 +15,7 @@ from orchestrator.app.orchestrator import Orchestrator
 from orchestrator.app.runtime import Runtime
 from orchestrator.durations import in_words
 from orchestrator.events import types
-from orchestrator.events.catalog import decode
+from orchestrator.events.decoding import decode
 from orchestrator.events.envelope import WORKER_PREFIX, Record
 from orchestrator.events.plan import QueuePlan
 from orchestrator.queries.queue_snapshot import QueueSettings

@@ -5,8 +5,8 @@ A view is a set of the user's own tables that handler functions keep up to date 
 
 from functools import partial
 
-from orchestrator.aio import Waiting, await_on, awaitable, block_on, polling
 from orchestrator.app.runtime import Runtime
+from orchestrator.async_wrappers import Waiting, await_on, awaitable, block_on, polling
 from orchestrator.durations import Duration, timeout_or_none
 from orchestrator.engine.view_updates import ViewFollower
 from orchestrator.errors import NotFound, Refused

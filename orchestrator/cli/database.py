@@ -15,9 +15,9 @@ from typer import Argument, Option
 
 from orchestrator import durations
 from orchestrator.cli import flags, terminal
-from orchestrator.cli.application import load_app, open_database
+from orchestrator.cli.app_loader import load_app, open_database
+from orchestrator.cli.command_registration import CommandSet, Panel
 from orchestrator.cli.formatting import coloured, table
-from orchestrator.cli.help import CommandSet, Panel
 from orchestrator.cli.terminal import show, text
 from orchestrator.errors import StoreError
 from orchestrator.text import counted
@@ -46,11 +46,11 @@ def doctor(
     With APP, the command also names the unfinished runs that APP's code could not finish, so run it before a
     deploy.
     """
-    from orchestrator.app import admin_operations
+    from orchestrator.app import internal_api
     from orchestrator.app.doctor import examine
 
     with load_app(target, db, policies) as app:
-        admin_operations.limit_access(app, "inspect")
+        internal_api.limit_access(app, "inspect")
         findings = examine(app, with_code=target is not None)
     healthy = all(each.status != "fault" for each in findings)
     rows = [(each.check, coloured(each.status), each.detail) for each in findings]
@@ -62,10 +62,10 @@ def doctor(
 def migrate(db: flags.Db = None, as_json: flags.Json = False) -> None:
     """Create the tables, or upgrade them for this release."""
     from orchestrator import Orchestrator
-    from orchestrator.app import admin_operations
+    from orchestrator.app import internal_api
 
     with Orchestrator(db) as app:
-        revision, name = admin_operations.migrate(app), admin_operations.database_name(app)
+        revision, name = internal_api.migrate(app), internal_api.database_name(app)
     show({"database": name, "schema": revision}, lambda _: text(f"{name} is at schema {revision}."), as_json)
 
 
@@ -136,7 +136,7 @@ def compact(
 
     The database keeps a snapshot of each run's final state.
     """
-    from orchestrator.app import admin_operations, worker_processes
+    from orchestrator.app import internal_api, worker_processes
 
     age_s = durations.parse(older_than, "--older-than")
     failure_age_s = flags.duration(failures_older_than, "--failures-older-than")
@@ -144,11 +144,11 @@ def compact(
         pause_s = min(durations.seconds(pause_s, "--every", zero=False), threading.TIMEOUT_MAX)
     with open_database(db, archive) as app, worker_processes.stop_event() as stop:
         if pause_s is None:
-            show(admin_operations.compact(app, age_s, failure_age_s, stop), _render_compaction, as_json)
+            show(internal_api.compact(app, age_s, failure_age_s, stop), _render_compaction, as_json)
             return
         while not stop.is_set():
             try:
-                result = admin_operations.compact(app, age_s, failure_age_s, stop)
+                result = internal_api.compact(app, age_s, failure_age_s, stop)
                 show(result, _render_compaction, as_json, one_line=True)
             except StoreError as error:
                 terminal.print_error(f"{error} It will be tried again.")
@@ -198,11 +198,11 @@ def import_(
     Either the whole file is imported, or none of it is.
     """
     from orchestrator import Orchestrator
-    from orchestrator.app import admin_operations
+    from orchestrator.app import internal_api
 
     with Orchestrator(db, archive=archive, artifacts=artifacts) as app:
         result = app.import_(sys.stdin.buffer if file == "-" else file)
-        show(result, lambda _: _render_import(result, admin_operations.database_name(app)), as_json)
+        show(result, lambda _: _render_import(result, internal_api.database_name(app)), as_json)
 
 
 def _render_verification(result: Verification, *, had_digest: bool, with_files: bool) -> RenderableType:

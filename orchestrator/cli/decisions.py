@@ -13,9 +13,9 @@ from typer import Argument, Option
 
 from orchestrator import durations
 from orchestrator.cli import flags, terminal
-from orchestrator.cli.application import open_database
+from orchestrator.cli.app_loader import open_database
+from orchestrator.cli.command_registration import CommandSet, Panel
 from orchestrator.cli.formatting import coloured, field_list, short_json, table, table_or, timestamp
-from orchestrator.cli.help import CommandSet, Panel
 from orchestrator.cli.terminal import text
 from orchestrator.errors import InvalidInput
 from orchestrator.text import name_with_actor
@@ -337,20 +337,20 @@ def _common_settings(
     app: Orchestrator, timeout: str, authorities: list[str] | None, subject: str | None
 ) -> dict[str, Any]:
     """Parses the flags that votes, consensus and auctions all have into keyword arguments."""
-    from orchestrator.app import admin_operations
+    from orchestrator.app import internal_api
 
     return {
         "timeout": durations.parse(timeout, "--timeout"),
         "authorities": authorities or (),
-        "subject": flags.json_value(subject, admin_operations.max_value_bytes(app), "--subject"),
+        "subject": flags.json_value(subject, internal_api.max_value_bytes(app), "--subject"),
     }
 
 
 def _parse_offers(pairs: list[str] | None) -> dict[str, Any]:
-    from orchestrator.app import admin_operations
+    from orchestrator.app import internal_api
 
     offers = flags.named_values(pairs, "--offer")
-    if reserved := offers.keys() & admin_operations.RESERVED_OFFER_NAMES:
+    if reserved := offers.keys() & internal_api.RESERVED_OFFER_NAMES:
         raise InvalidInput(f"An offer cannot be named {min(reserved)!r}.")
     return offers
 

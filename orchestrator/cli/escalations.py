@@ -11,10 +11,10 @@ from rich.text import Text
 from typer import Argument, Option
 
 from orchestrator.cli import flags, terminal
-from orchestrator.cli.application import load_app, open_database
+from orchestrator.cli.app_loader import load_app, open_database
+from orchestrator.cli.command_registration import CommandSet, Panel
 from orchestrator.cli.decisions import render_decision
 from orchestrator.cli.formatting import MAX_LISTED, error_summary, field_list, table, timestamp
-from orchestrator.cli.help import CommandSet, Panel
 from orchestrator.cli.runs import render_run
 from orchestrator.cli.terminal import show, text
 from orchestrator.errors import InvalidInput
@@ -52,12 +52,12 @@ def escalations(
     An escalation is a problem that the engine cannot resolve by itself, such as a compensation that keeps
     failing. The oldest open escalation is listed first.
     """
-    from orchestrator.app import admin_operations
+    from orchestrator.app import internal_api
     from orchestrator.app.escalations import escalation_filter
 
     filters = escalation_filter(saga, step, flags.labels(labels), error_type, after, limit)
     with open_database(db) as app:
-        page = admin_operations.find_escalations(app, filters, id)
+        page = internal_api.find_escalations(app, filters, id)
     show(page, _render_reports if id is not None and page else _render_escalations, as_json)
     terminal.hint_next_page(page, limit, as_json)
 
@@ -104,34 +104,27 @@ def resolve(
     To see which actions an escalation allows, run: orchestrator escalations ID
     """
     from orchestrator import RunStatus
-    from orchestrator.app import admin_operations
+    from orchestrator.app import internal_api
     from orchestrator.app.escalations import ResolutionInput, escalation_filter
 
     *named, action = arguments
-    check_choice(action, "The last argument, the action,", admin_operations.RESOLUTION_ACTIONS)
+    check_choice(action, "The last argument, the action,", internal_api.RESOLUTION_ACTIONS)
     flags.check_ids_or_filters(named, everything, saga, step, labels, error_type)
     with load_app(target, db, must_exist=True) as app:
-        value = flags.json_value(result, admin_operations.max_value_bytes(app), "--result")
-        operator = admin_operations.default_actor(app) if by is None else by
+        value = flags.json_value(result, internal_api.max_value_bytes(app), "--result")
+        operator = internal_api.default_actor(app) if by is None else by
         flags.check_despite_progress(despite_progress, expected_version)
         resolution = ResolutionInput(action, operator, reason, value, expected_version, despite_progress)
-        ids = [
-            admin_operations.escalation_id(app, each) for each in named
-        ] or admin_operations.escalation_ids(
+        ids = [internal_api.escalation_id(app, each) for each in named] or internal_api.escalation_ids(
             app, escalation_filter(saga, step, flags.labels(labels), error_type, None, MAX_PAGE)
         )
-        if (
-            action == "complete"
-            and target is None
-            and not as_json
-            and any(map(admin_operations.is_of_run, ids))
-        ):
+        if action == "complete" and target is None and not as_json and any(map(internal_api.is_of_run, ids)):
             terminal.print_note(
                 f"Without --app, the result{' (null, since there is no --result)' if result is None else ''} "
                 "is not checked against the step's type."
             )
         if len(named) == 1 and not dry_run and rate is None:
-            status = admin_operations.resolve_one(app, ids[0], resolution)
+            status = internal_api.resolve_one(app, ids[0], resolution)
             rendered = render_run(status) if isinstance(status, RunStatus) else render_decision(status)
             show(status, lambda _: rendered, as_json)
             return 0
@@ -139,7 +132,7 @@ def resolve(
             raise InvalidInput("--expected-version is that of one run, so it goes with one ID.")
         # Replaying thousands of runs creates many objects but no cycles, so most collections would be wasted.
         gc.set_threshold(100_000)
-        outcome = admin_operations.resolve_many(app, ids, resolution, rate, dry_run=dry_run)
+        outcome = internal_api.resolve_many(app, ids, resolution, rate, dry_run=dry_run)
     show(outcome, lambda _: _render_resolutions(outcome, action, dry_run), as_json)
     if not as_json:
         for escalation_id, why in list(outcome.refused.items())[:MAX_LISTED]:

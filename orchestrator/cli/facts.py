@@ -13,9 +13,9 @@ from rich.console import RenderableType
 from typer import Argument, Option
 
 from orchestrator.cli import flags, terminal
-from orchestrator.cli.application import load_app, open_database
+from orchestrator.cli.app_loader import load_app, open_database
+from orchestrator.cli.command_registration import CommandSet, Panel
 from orchestrator.cli.formatting import field_list, short_json, table_or, timestamp
-from orchestrator.cli.help import CommandSet, Panel
 from orchestrator.cli.terminal import show, text
 from orchestrator.errors import InvalidInput
 
@@ -99,7 +99,7 @@ def put(
 
     Either all the facts are written, or none is.
     """
-    from orchestrator.app import admin_operations
+    from orchestrator.app import internal_api
 
     flags.reject_unknown(*arguments)
     keys, texts = arguments[::2], arguments[1::2]
@@ -110,12 +110,10 @@ def put(
     versions = _expected_versions(keys, expected_version, expect or [])
     with load_app(target, db, must_exist=True) as app:
         values = {
-            key: flags.json_value(each, admin_operations.max_value_bytes(app), f"The value of {key!r}")
+            key: flags.json_value(each, internal_api.max_value_bytes(app), f"The value of {key!r}")
             for key, each in zip(keys, texts, strict=True)
         }
-        written = admin_operations.facts_as_json(
-            app, app.facts.put_many(values, expect=versions, by=by).values()
-        )
+        written = internal_api.facts_as_json(app, app.facts.put_many(values, expect=versions, by=by).values())
     show(written[0] if len(written) == 1 else written, lambda _: _render_facts(written), as_json)
 
 

@@ -16,7 +16,8 @@ from typer import Argument, Option
 
 from orchestrator import argument_parsing
 from orchestrator.cli import flags, terminal
-from orchestrator.cli.application import open_database
+from orchestrator.cli.app_loader import open_database
+from orchestrator.cli.command_registration import CommandSet, Panel
 from orchestrator.cli.formatting import (
     coloured,
     error_summary,
@@ -26,7 +27,6 @@ from orchestrator.cli.formatting import (
     task_label,
     timestamp,
 )
-from orchestrator.cli.help import CommandSet, Panel
 from orchestrator.cli.runs import render_run
 from orchestrator.cli.terminal import print_json, show, text
 from orchestrator.durations import in_words
@@ -99,13 +99,13 @@ def replay(
     The state is computed from the run's events, and no step is executed. Version N is the point just after
     the run's Nth event.
     """
-    from orchestrator.app import admin_operations
+    from orchestrator.app import internal_api
 
     first, last = argument_parsing.point(start, "--from"), argument_parsing.point(at, "--at")
     with open_database(db, archive) as app:
         handle = app.get(run)
         if step:
-            _step_through(admin_operations.iter_frames(handle, first, last), as_json)
+            _step_through(internal_api.iter_frames(handle, first, last), as_json)
         elif first is None:
             show(handle.replay(last), render_run, as_json)
         else:
@@ -140,14 +140,14 @@ def events(
     as_json: flags.Json = False,
 ) -> None:
     """Print the event log, or the events of one run."""
-    from orchestrator.app import admin_operations
+    from orchestrator.app import internal_api
 
     check_int(after, "--after", 0, MAX_POSITION)
     if run is not None and labels:
         raise InvalidInput("--label picks runs, so it does not go with a RUN.")
     console, found_any = terminal.console(), False
     with open_database(db, archive) as app:
-        matching = admin_operations.iter_events(
+        matching = internal_api.iter_events(
             app,
             run,
             after=after,
@@ -160,11 +160,7 @@ def events(
             archived=archived,
             follow=follow,
         )
-        if (
-            run is None
-            and not archived
-            and (position := admin_operations.last_archived_position(app)) > after
-        ):
+        if run is None and not archived and (position := internal_api.last_archived_position(app)) > after:
             terminal.print_note(f"Some events up to position {position} are archived. --archived adds them.")
         for event in matching:
             found_any = True
@@ -173,7 +169,7 @@ def events(
             else:
                 console.print(_render_event(event), soft_wrap=True)
     if not found_any:
-        known = admin_operations.event_types()
+        known = internal_api.event_types()
         for name in types or ():
             if name not in known:
                 terminal.print_note(f"{name!r} is none of the engine's types.{did_you_mean(name, known)}")
@@ -192,9 +188,9 @@ def artifact(
 
     Such a result is stored in a file, which is called an artifact. It is always printed as JSON.
     """
-    from orchestrator.app import admin_operations
+    from orchestrator.app import internal_api
 
-    reference = admin_operations.artifact_reference(hash)
+    reference = internal_api.artifact_reference(hash)
     with open_database(db, None, artifacts) as app:
         print_json(app.artifact(reference), one_line=True)
 

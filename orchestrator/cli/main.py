@@ -25,7 +25,7 @@ from orchestrator.cli import (
     views,
     workers,
 )
-from orchestrator.cli.help import CommandGroup
+from orchestrator.cli.command_registration import CommandGroup
 from orchestrator.errors import (
     Conflict,
     LeaseLost,
@@ -97,10 +97,10 @@ def main() -> NoReturn:
         terminal.print_error(str(error))
         code = 1
     except Exception as error:
-        from orchestrator.app import admin_operations
+        from orchestrator.app import internal_api
 
         # This is a bug in the user's lifespan or in this package, so the traceback is the useful message.
-        print(terminal.safe_lines(admin_operations.redacted_traceback(error)), end="", file=sys.stderr)
+        print(terminal.safe_lines(internal_api.redacted_traceback(error)), end="", file=sys.stderr)
         code = 1
     if needs_engine:
         from orchestrator.app import worker_processes

@@ -13,9 +13,9 @@ from rich.text import Text
 from typer import Argument, Option
 
 from orchestrator.cli import flags, terminal
-from orchestrator.cli.application import open_database
+from orchestrator.cli.app_loader import open_database
+from orchestrator.cli.command_registration import CommandSet, Panel
 from orchestrator.cli.formatting import coloured, table, table_or, timestamp
-from orchestrator.cli.help import CommandSet, Panel
 from orchestrator.cli.terminal import show, text
 from orchestrator.clock import steady
 from orchestrator.durations import in_words
@@ -123,9 +123,9 @@ def render_queues(statuses: Sequence[QueueStatus]) -> RenderableType:
 
 
 def _show_whether_paused(app: Orchestrator, queue: str, as_json: bool) -> None:
-    from orchestrator.app import admin_operations
+    from orchestrator.app import internal_api
 
-    status = admin_operations.queue_status(app, queue)
+    status = internal_api.queue_status(app, queue)
     state = "paused" if status.paused else "not paused"
     show(status, lambda _: text(f"Queue {queue} is {state}, with {status.ready:,} ready."), as_json)
 

@@ -13,7 +13,8 @@ from typer import Argument, Option
 
 from orchestrator import argument_parsing
 from orchestrator.cli import flags, terminal
-from orchestrator.cli.application import open_database
+from orchestrator.cli.app_loader import open_database
+from orchestrator.cli.command_registration import CommandSet, Panel
 from orchestrator.cli.formatting import (
     coloured,
     field_list,
@@ -23,7 +24,6 @@ from orchestrator.cli.formatting import (
     task_label,
     timestamp,
 )
-from orchestrator.cli.help import CommandSet, Panel
 from orchestrator.cli.queues import render_queues
 from orchestrator.cli.terminal import show, text
 from orchestrator.cli.workers import render_workers
@@ -124,12 +124,12 @@ def signal(
 
     A signal is a named message that a step can wait for. The run keeps the signal until a step does.
     """
-    from orchestrator.app import admin_operations
+    from orchestrator.app import internal_api
 
     with open_database(db) as app:
         handle = app.get(run)
         awaited = (handle.status().waiting_for or "").split("; ")
-        value = flags.json_value(payload, admin_operations.max_value_bytes(app), "--payload")
+        value = flags.json_value(payload, internal_api.max_value_bytes(app), "--payload")
         flags.check_despite_progress(despite_progress, expected_version)
         handle.signal(
             name, value, id=id, by=by, expected_version=expected_version, despite_progress=despite_progress
@@ -223,9 +223,9 @@ def _step_progress(step: StepStatus) -> str:
 
 
 def _show_summary(app: Orchestrator, as_json: bool) -> None:
-    from orchestrator.app import admin_operations
+    from orchestrator.app import internal_api
 
-    counts, queues, workers = admin_operations.count_runs(app), app.queues(), app.workers()
+    counts, queues, workers = internal_api.count_runs(app), app.queues(), app.workers()
     summary = Group(render_counts(counts), "", render_queues(queues), "", render_workers(workers))
     show({"runs": counts, "queues": queues, "workers": workers}, lambda _: summary, as_json)
 

@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Argument
 
 from orchestrator.cli import flags, terminal
-from orchestrator.cli.help import CommandSet, Panel
+from orchestrator.cli.command_registration import CommandSet, Panel
 from orchestrator.errors import InvalidInput
 from orchestrator.text import printable
 

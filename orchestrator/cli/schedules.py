@@ -9,9 +9,9 @@ from rich.console import RenderableType
 from typer import Argument
 
 from orchestrator.cli import flags
-from orchestrator.cli.application import open_database
+from orchestrator.cli.app_loader import open_database
+from orchestrator.cli.command_registration import CommandSet, Panel
 from orchestrator.cli.formatting import table_or, timestamp
-from orchestrator.cli.help import CommandSet, Panel
 from orchestrator.cli.terminal import show
 
 if TYPE_CHECKING:

@@ -19,8 +19,8 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from orchestrator.cli import flags, terminal
-from orchestrator.cli.application import load_app
-from orchestrator.cli.help import CommandSet, Panel
+from orchestrator.cli.app_loader import load_app
+from orchestrator.cli.command_registration import CommandSet, Panel
 from orchestrator.errors import InvalidInput, missing_extra
 from orchestrator.limits import check_int
 from orchestrator.text import printable
@@ -66,14 +66,14 @@ def serve(
         raise missing_extra("The server", "uvicorn", "server")
     import secrets
 
-    from orchestrator.app import admin_operations
+    from orchestrator.app import internal_api
     from orchestrator.app.authentication import Authenticator, admin_caller
     from orchestrator.app.server_resources import Service
-    from orchestrator.http import application, middleware, server
+    from orchestrator.http import application, security_middleware, server
     from orchestrator.http.routing import ServerState
 
     configured_admin, stdout = admin_caller(None), sys.stdout
-    allowed_hosts = middleware.allowed_hosts(hosts or [])
+    allowed_hosts = security_middleware.allowed_hosts(hosts or [])
     with (
         server.listen(host, check_int(port, "--port", 0, 65_535)) as listener,
         redirect_stdout(sys.stderr if as_json else stdout),
@@ -85,13 +85,13 @@ def serve(
         # A token is printed only on a terminal, because any other output may end up in a service's log.
         new_token = secrets.token_urlsafe(32) if stdout.isatty() and not has_operator else None
         service, url = Service(app), _server_url(host, listener)
-        admin = configured_admin or admin_caller(new_token, admin_operations.default_actor(app))
+        admin = configured_admin or admin_caller(new_token, internal_api.default_actor(app))
         state = ServerState(service, Authenticator(service, admin))
         api = application.build_app(state, [*allowed_hosts, url.partition("//")[2]])
 
         def on_ready() -> None:
             with redirect_stdout(stdout):
-                _announce(admin_operations.database_name(app), url, new_token, as_json)
+                _announce(internal_api.database_name(app), url, new_token, as_json)
             if not (has_operator or new_token):
                 terminal.print_note(_HOW_TO_GET_A_TOKEN)
 
@@ -140,13 +140,13 @@ def mcp(
 @contextmanager
 def _open_app(target: str | None, db: str | None, policies: str | None, work: bool) -> Iterator[Orchestrator]:
     """Loads the application to serve, and creates or upgrades its database."""
-    from orchestrator.app import admin_operations
+    from orchestrator.app import internal_api
 
     if work and target is None:
         raise InvalidInput("--work needs APP, whose steps it is to run.")
     with load_app(target, db, policies) as app:
         terminal.show_logs(logging.INFO)
-        admin_operations.migrate(app)
+        internal_api.migrate(app)
         yield app
 
 

@@ -15,9 +15,9 @@ from typer import Argument, Option
 
 from orchestrator import argument_parsing
 from orchestrator.cli import flags, terminal
-from orchestrator.cli.application import load_app
+from orchestrator.cli.app_loader import load_app
+from orchestrator.cli.command_registration import CommandSet, Panel
 from orchestrator.cli.formatting import MAX_LISTED, coloured, short_json, table, task_label
-from orchestrator.cli.help import CommandSet, Panel
 from orchestrator.cli.inputs.csv_files import Conventions, DateOrder, DecimalMark
 from orchestrator.cli.runs import render_counts, render_runs, why_not_completed
 from orchestrator.cli.terminal import show, text
@@ -99,20 +99,20 @@ def run(
     No separate worker is needed. The command returns when the run ends, or when the run needs something
     from outside, such as a signal or an operator.
     """
-    from orchestrator.app import admin_operations
+    from orchestrator.app import internal_api
 
     _check_one_source(input, each)
     run_labels = flags.labels(labels)
     # With --json, whatever the user's code prints goes to standard error.
     with redirect_stdout(sys.stderr if as_json else sys.stdout), load_app(target, db, policies) as app:
         requests = _read_requests(app, saga, input, each, id, Conventions(dates, decimal))
-        ids = admin_operations.start_runs(app, saga, requests, run_labels, ignore_delay=True)
+        ids = internal_api.start_runs(app, saga, requests, run_labels, ignore_delay=True)
         terminal.show_logs(logging.ERROR)
         if each is None:
             _execute_one(app, ids[0], silent=as_json)
         else:
             _execute_many(app, ids, silent=as_json)
-        statuses = admin_operations.run_statuses(app, ids)
+        statuses = internal_api.run_statuses(app, ids)
     if each is None:
         show(statuses[0], _render_outcome, as_json)
         return int(statuses[0].status != "completed")
@@ -141,15 +141,15 @@ def start(
     as_json: flags.Json = False,
 ) -> None:
     """Start a run for workers to execute, and print its id."""
-    from orchestrator.app import admin_operations
+    from orchestrator.app import internal_api
 
     _check_one_source(input, each)
     run_labels, delay_s = flags.labels(labels), flags.duration(delay, "--delay")
     # Whatever the user's code prints goes to standard error, so that a script can read the ids.
     with redirect_stdout(sys.stderr), load_app(target, db, policies) as app:
         requests = _read_requests(app, saga, input, each, id, Conventions(dates, decimal))
-        ids = admin_operations.start_runs(app, saga, requests, run_labels, delay_s)
-        statuses = admin_operations.run_statuses(app, ids) if as_json else []
+        ids = internal_api.start_runs(app, saga, requests, run_labels, delay_s)
+        statuses = internal_api.run_statuses(app, ids) if as_json else []
     if as_json:
         terminal.print_json(statuses[0] if each is None else statuses)
     else:
@@ -190,7 +190,7 @@ def rerun(
     Either all the new runs start, or none does. A run that you name alone is always rerun. When you select
     several, those that were rerun before are skipped, so the command is safe to repeat.
     """
-    from orchestrator.app import admin_operations
+    from orchestrator.app import internal_api
 
     named = runs or []
     flags.check_ids_or_filters(named, everything, status, saga, labels, since)
@@ -201,7 +201,7 @@ def rerun(
         raise InvalidInput("--expected-version is that of one run, so it goes with one RUN.")
     with load_app(target, db, policies, must_exist=True) as app:
         if expected_version is not None:
-            admin_operations.check_version(app.get(named[0]), expected_version)
+            internal_api.check_version(app.get(named[0]), expected_version)
         selected = list(dict.fromkeys(app.get(each).id for each in named)) or _matching_root_runs(
             app,
             since=argument_parsing.age_or_time(since, "--since"),
@@ -210,9 +210,9 @@ def rerun(
             labels=flags.labels(labels),
         )
         reruns = (
-            admin_operations.prepare_rerun(app, selected[0], id)
+            internal_api.prepare_rerun(app, selected[0], id)
             if is_single
-            else admin_operations.prepare_bulk_rerun(app, selected)
+            else internal_api.prepare_bulk_rerun(app, selected)
         )
         if skipped := len(selected) - len(reruns.originals):
             terminal.print_note(
@@ -220,11 +220,11 @@ def rerun(
                 "To rerun such a run, name it alone."
             )
         if dry_run:
-            originals = admin_operations.run_statuses(app, reruns.originals)
+            originals = internal_api.run_statuses(app, reruns.originals)
             summary = text(f"{len(originals):,} would be rerun. Nothing was changed.")
             show(originals, lambda _: Group(render_runs(originals), summary), as_json)
             return
-        started = admin_operations.run_statuses(app, reruns.start())
+        started = internal_api.run_statuses(app, reruns.start())
     if as_json:
         terminal.print_json(started[0] if is_single else started)
     else:
@@ -245,13 +245,13 @@ def _read_requests(
     conventions: Conventions,
 ) -> list[StartRequest]:
     """Returns the input and the id of each run that `--input` or `--each` asks for."""
-    from orchestrator.app import admin_operations
+    from orchestrator.app import internal_api
     from orchestrator.app.start import StartRequest
     from orchestrator.cli.inputs.run_inputs import read_requests
 
-    codec = admin_operations.input_codec(app, saga)
+    codec = internal_api.input_codec(app, saga)
     if each is None:
-        return [StartRequest(flags.json_value(input, admin_operations.max_value_bytes(app)), id, "The input")]
+        return [StartRequest(flags.json_value(input, internal_api.max_value_bytes(app)), id, "The input")]
     return read_requests(each, codec, id, conventions)
 
 
@@ -288,7 +288,7 @@ def _execute_many(app: Orchestrator, ids: list[str], *, silent: bool) -> None:
     """Executes runs in this process, and shows a progress bar of how many have ended."""
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-    from orchestrator.app import admin_operations, worker_processes
+    from orchestrator.app import internal_api, worker_processes
 
     open_runs, outcomes = dict.fromkeys(ids), Counter[str]()
     columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}")
@@ -300,7 +300,7 @@ def _execute_many(app: Orchestrator, ids: list[str], *, silent: bool) -> None:
         def update_bar() -> bool:
             """Counts the runs that have ended since the last call. Returns whether all have ended."""
             while True:
-                ended = admin_operations.ended_runs(app, list(islice(open_runs, _PROGRESS_WINDOW)))
+                ended = internal_api.ended_runs(app, list(islice(open_runs, _PROGRESS_WINDOW)))
                 for run_id in ended:
                     del open_runs[run_id]
                 outcomes.update(ended.values())

@@ -16,7 +16,7 @@ from typing import Any, TextIO, TypeVar
 from rich.console import Console, RenderableType
 from rich.text import Text
 
-from orchestrator.credentials import without_credentials
+from orchestrator.credential_masking import without_credentials
 from orchestrator.text import printable
 
 T = TypeVar("T")

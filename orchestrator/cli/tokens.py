@@ -9,9 +9,9 @@ from typer import Argument, Option
 
 from orchestrator import argument_parsing
 from orchestrator.cli import flags, terminal
-from orchestrator.cli.application import open_database
+from orchestrator.cli.app_loader import open_database
+from orchestrator.cli.command_registration import CommandSet, Panel
 from orchestrator.cli.formatting import table_or, timestamp
-from orchestrator.cli.help import CommandSet, Panel
 from orchestrator.cli.terminal import show, text
 
 if TYPE_CHECKING:

@@ -15,9 +15,9 @@ from rich.console import RenderableType
 from typer import Option
 
 from orchestrator.cli import flags, terminal
-from orchestrator.cli.application import load_app, open_database
+from orchestrator.cli.app_loader import load_app, open_database
+from orchestrator.cli.command_registration import CommandSet, Panel
 from orchestrator.cli.formatting import coloured, table
-from orchestrator.cli.help import CommandSet, Panel
 from orchestrator.cli.terminal import show, text
 from orchestrator.durations import in_words
 from orchestrator.limits import MAX_PROCESSES, check_int, check_name
@@ -143,13 +143,13 @@ def render_workers(statuses: Sequence[WorkerStatus]) -> RenderableType:
 def _run_in_this_process(
     target: str, db: str | None, policies: str | None, settings: WorkerSettings, *, is_child: bool = False
 ) -> int:
-    from orchestrator.app import admin_operations, worker_processes
+    from orchestrator.app import internal_api, worker_processes
 
     # Importing the application may change the working directory.
     directory = Path.cwd()
     app = load_app(target, db, policies)
     terminal.show_logs(logging.INFO)
-    if policies and not is_child and admin_operations.has_policies_for_starts(app):
+    if policies and not is_child and internal_api.has_policies_for_starts(app):
         terminal.print_note(
             "A run's breakers and run_timeout are fixed when it starts, so give this file to whatever "
             "starts runs too. Its other settings apply to every step that this worker runs."
@@ -161,14 +161,14 @@ def _run_in_children(
     target: str, db: str | None, policies: str | None, settings: WorkerSettings, count: int
 ) -> int:
     """Runs `count` child processes that each execute `orchestrator worker --as-child`."""
-    from orchestrator.app import admin_operations, worker_processes
+    from orchestrator.app import internal_api, worker_processes
 
     # A broken application or database fails here once, instead of in every child.
     with load_app(target, db, policies) as app:
-        admin_operations.migrate(app)
+        internal_api.migrate(app)
     terminal.show_logs(logging.INFO)
     # A SQLite database is passed by its path, because a temporary one has no other name.
-    child_db = admin_operations.sqlite_path(app) or db
+    child_db = internal_api.sqlite_path(app) or db
     command = [sys.executable, "-P", "-m", "orchestrator", "worker", "--as-child"]
     command += [f"--concurrency={settings.concurrency}", f"--lease={settings.lease_s:f}"]
     command += [f"--queue={queue}" for queue in settings.queues or ()]

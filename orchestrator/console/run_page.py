@@ -9,7 +9,7 @@ from orchestrator.app.run import Run
 from orchestrator.app.server_operations import RunAtVersion
 from orchestrator.console.timeline import timeline_data
 from orchestrator.durations import to_datetime
-from orchestrator.events.catalog import decode
+from orchestrator.events.decoding import decode
 from orchestrator.events.descriptions import (
     ESCALATION_REASONS,
     EventDetails,

@@ -8,7 +8,7 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from orchestrator.events.descriptions import task_name
-from orchestrator.history.timeline import TaskInterval
+from orchestrator.history.time_breakdown import TaskInterval
 from orchestrator.rules.state import RunState
 from orchestrator.text import name_with_actor
 

@@ -11,7 +11,7 @@ from orchestrator.coordination.decisions import writes as decision_writes
 from orchestrator.engine.cache import Stream, UnreadableRelative
 from orchestrator.engine.projector import awaited_stream
 from orchestrator.engine.transaction import Transaction
-from orchestrator.events.catalog import Unreadable
+from orchestrator.events.decoding import Unreadable
 from orchestrator.events.envelope import DECISION_PREFIX, RUN_PREFIX
 from orchestrator.limits import MAX_COUNT
 from orchestrator.queries.ready_tasks import LaneFilter

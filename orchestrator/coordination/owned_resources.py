@@ -12,7 +12,7 @@ from orchestrator.coordination.markers import rules as marker_rules
 from orchestrator.coordination.markers import writes as marker_writes
 from orchestrator.engine.cache import Stream, UnreadableRelative
 from orchestrator.engine.transaction import Transaction
-from orchestrator.events.catalog import Unreadable
+from orchestrator.events.decoding import Unreadable
 from orchestrator.events.envelope import RUN_PREFIX
 from orchestrator.events.types import Owned
 from orchestrator.rules.owned_resources import RecordOwnership, disposition_of

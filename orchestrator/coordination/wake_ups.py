@@ -16,7 +16,7 @@ from orchestrator.events.envelope import DECISION_PREFIX
 from orchestrator.rules.waits import NotifyWaiter
 from orchestrator.store import log, outbox
 from orchestrator.store.connection import Connection
-from orchestrator.store.statements import Query, in_phase
+from orchestrator.store.statement_builders import Query, in_phase
 from orchestrator.store.tables import TASKS
 
 # One transaction wakes at most this many tasks, so that a write's cost does not grow with their number.

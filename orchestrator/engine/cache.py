@@ -17,9 +17,9 @@ from typing import Any
 
 from orchestrator.clock import steady
 from orchestrator.engine.projector import status_of_state
-from orchestrator.engine.task_cache import TaskCache
+from orchestrator.engine.running_task_cache import TaskCache
 from orchestrator.errors import LeaseLost
-from orchestrator.events.catalog import Unreadable, decode, misplaced
+from orchestrator.events.decoding import Unreadable, decode, misplaced
 from orchestrator.events.envelope import RUN_PREFIX, Record
 from orchestrator.events.snapshots import RunSnapshot
 from orchestrator.events.types import RunStarted

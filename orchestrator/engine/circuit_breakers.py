@@ -5,7 +5,7 @@ from typing import Literal
 
 from orchestrator.engine.cache import LoadedRuns
 from orchestrator.engine.non_run_streams import Registers
-from orchestrator.events.catalog import Unreadable
+from orchestrator.events.decoding import Unreadable
 from orchestrator.events.envelope import BREAKER_PREFIX, RUN_PREFIX
 from orchestrator.events.types import BreakerHalfOpened, Payload
 from orchestrator.rules import circuit_breaker

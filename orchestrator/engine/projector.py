@@ -21,7 +21,7 @@ from orchestrator.rules.tasks import indexed_key_of, lane_of, revoke_at
 from orchestrator.rules.waits import BeginWait
 from orchestrator.store import label_pair_index
 from orchestrator.store.connection import Connection, Row
-from orchestrator.store.statements import Insert, Statement, among, columns_from
+from orchestrator.store.statement_builders import Insert, Statement, among, columns_from
 from orchestrator.store.tables import LABELS, REGISTERS, RUN_COUNTS, RUNS, TASKS
 
 _RUNS = Insert(

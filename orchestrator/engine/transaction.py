@@ -15,7 +15,7 @@ from orchestrator.engine.cache import BYTES_PER_EVENT, LoadedRuns, ProcessCache,
 from orchestrator.engine.circuit_breakers import Breakers
 from orchestrator.engine.non_run_streams import Registers
 from orchestrator.engine.projector import project, status_of_state
-from orchestrator.engine.task_cache import TaskCache
+from orchestrator.engine.running_task_cache import TaskCache
 from orchestrator.errors import Conflict
 from orchestrator.events.envelope import DECISION_PREFIX, PLAN_PREFIX, RUN_PREFIX, NewRecord, new_record
 from orchestrator.events.types import (
@@ -30,7 +30,7 @@ from orchestrator.events.types import (
 )
 from orchestrator.limits import MAX_NAME_CHARS
 from orchestrator.observability import tracing
-from orchestrator.queries.dead_index_entries import IndexFloors
+from orchestrator.queries.index_scan_bounds import IndexFloors
 from orchestrator.queries.queue_snapshot import POLICY_PROBE, SETTINGS_PROBE, QueueSnapshot, build_snapshot
 from orchestrator.queries.ready_tasks import LANES
 from orchestrator.queries.workers import WorkerDirectory
@@ -38,8 +38,8 @@ from orchestrator.rules.children import ChildUpdate, Message, messages_for_relat
 from orchestrator.rules.circuit_breaker import ClaimOutcome, claim_outcome_of
 from orchestrator.rules.claims import AssignTask, ClaimTask
 from orchestrator.rules.graph import Graph
+from orchestrator.rules.handler_registry import Command
 from orchestrator.rules.owned_resources import affected_owners
-from orchestrator.rules.registration import Command
 from orchestrator.rules.state import DEADLINE_TASK, RunState, TaskState
 from orchestrator.rules.state_machine import decide, evolve, follow_up
 from orchestrator.rules.tasks import indexed_key_of, must_stop

@@ -21,17 +21,17 @@ from sqlmodel import Session
 from orchestrator.clock import steady
 from orchestrator.durations import micros
 from orchestrator.errors import StoreError
-from orchestrator.events.catalog import EVENT_TYPES, Unreadable, decode
+from orchestrator.events.decoding import EVENT_TYPES, Unreadable, decode
 from orchestrator.events.envelope import Event, to_event
 from orchestrator.limits import storable
 from orchestrator.observability.error_text import Redactor
 from orchestrator.saga.view import EVERY_TYPE, Handler, View
 from orchestrator.store import log_scans, view_cursors
 from orchestrator.store.archive import ArchiveReader, watermark
+from orchestrator.store.archive_and_artifacts import Storage
 from orchestrator.store.connection import Connection
 from orchestrator.store.content_store import MissingFile
 from orchestrator.store.database import Busy
-from orchestrator.store.file_storage import Storage
 from orchestrator.store.heartbeats import RENEWALS_PER_LEASE
 from orchestrator.store.view_cursors import ViewCursor
 

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from pydantic_core import to_json
 
 from orchestrator.durations import in_words
-from orchestrator.events import decisions, facts, snapshots, types
-from orchestrator.events.catalog import EVENT_TYPES
+from orchestrator.events import decisions, facts_and_markers, snapshots, types
+from orchestrator.events.decoding import EVENT_TYPES
 from orchestrator.events.envelope import Event
 from orchestrator.events.types import Payload, Role, TaskEvent
 from orchestrator.limits import storable
@@ -477,19 +477,19 @@ def _describe_other_event(event: Payload, details: EventDetails) -> Description 
             return f"worker {name} stopped sending heartbeats, and was marked dead"
         case types.WorkerRecovered():
             return f"worker {name} was heard from again"
-        case facts.FactWritten():
+        case facts_and_markers.FactWritten():
             return Description(f"wrote fact {event.key!r}{details.value(' = ', event.value)}", by=actor)
-        case facts.FactTypeSet():
+        case facts_and_markers.FactTypeSet():
             return f"the facts that match {name} {'now' if event.typed else 'no longer'} have a type"
-        case facts.MarkerClaimed():
+        case facts_and_markers.MarkerClaimed():
             return f"agent {event.agent!r} claimed marker {event.key!r} for {in_words(event.ttl)}"
-        case facts.MarkerReleased():
+        case facts_and_markers.MarkerReleased():
             return f"agent {event.agent!r} released marker {event.key!r}"
-        case facts.MarkerExpired():
+        case facts_and_markers.MarkerExpired():
             return f"the claim of agent {event.agent!r} on marker {event.key!r} expired"
-        case facts.TriggerSet():
+        case facts_and_markers.TriggerSet():
             return f"saga {name} is now triggered by the facts that match {list_names(event.patterns)}"
-        case facts.TriggerRemoved():
+        case facts_and_markers.TriggerRemoved():
             return f"saga {name} is no longer triggered by facts"
         case types.TokenIssued():
             return Description(f"issued token {name}, with the scopes {', '.join(event.scopes)}", by=actor)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from orchestrator.events.catalog import Unreadable, decode
+from orchestrator.events.decoding import Unreadable, decode
 from orchestrator.events.envelope import Record, chain_hash
 from orchestrator.events.snapshots import RunSnapshot
 

@@ -4,7 +4,7 @@ import json
 import sys
 from pathlib import Path
 
-from orchestrator.events.catalog import EVENT_TYPES
+from orchestrator.events.decoding import EVENT_TYPES
 
 
 def schemas() -> dict[str, str]:

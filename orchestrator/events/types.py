@@ -33,7 +33,7 @@ Permission = Literal["read", "work", "signal", "operate"]
 class Payload(BaseModel):
     """A `Payload` is the data of one event. Each event type is a subclass."""
 
-    # Raise this when old data would no longer be read correctly, and add a conversion to `catalog.UPCASTS`.
+    # Raise this when old data would no longer be read correctly, and add a conversion to `decoding.UPCASTS`.
     schema_version: ClassVar[int] = 1
     # Whether the event belongs to one task. This is faster than `isinstance` on a pydantic class.
     of_task: ClassVar[bool] = False

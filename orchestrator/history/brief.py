@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from orchestrator.events.catalog import decode
+from orchestrator.events.decoding import decode
 from orchestrator.events.descriptions import EventDetails, describe, short_json, task_name
 from orchestrator.events.envelope import Record
 from orchestrator.events.types import SignalReceived, TaskFailed

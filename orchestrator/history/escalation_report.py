@@ -14,7 +14,7 @@ from orchestrator.coordination.decisions.status import Remark
 from orchestrator.durations import to_datetime
 from orchestrator.engine.cache import Stream, apply_record
 from orchestrator.events import types as events
-from orchestrator.events.catalog import decode
+from orchestrator.events.decoding import decode
 from orchestrator.events.descriptions import (
     ESCALATION_REASONS,
     ROLE_NOUNS,

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 
 from orchestrator.durations import in_words, micros, to_datetime
 from orchestrator.events import types
-from orchestrator.events.catalog import decode
+from orchestrator.events.decoding import decode
 from orchestrator.events.descriptions import EventDetails, describe, task_name
 from orchestrator.events.envelope import BREAKER_PREFIX, RUN_PREFIX, WORKER_PREFIX, Record
 from orchestrator.events.types import Payload
-from orchestrator.history.blockers import waiting_reasons
 from orchestrator.history.log_reader import LogReader
 from orchestrator.history.replay import Point, records_until, replay_events
-from orchestrator.history.timeline import Span, Timeline
+from orchestrator.history.time_breakdown import Span, Timeline
+from orchestrator.history.wait_reasons import waiting_reasons
 from orchestrator.queries.run_status import format_time
 from orchestrator.rules.state import DEADLINE_TASK, ChildState, RunState, Status
 from orchestrator.rules.undo import is_undone_with_task

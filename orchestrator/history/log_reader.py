@@ -5,15 +5,15 @@ from contextlib import closing, contextmanager
 from functools import partial
 from typing import NamedTuple
 
-from orchestrator.events.catalog import Unreadable, decode
+from orchestrator.events.decoding import Unreadable, decode
 from orchestrator.events.envelope import Record
 from orchestrator.events.hash_chain import BrokenChain, checked
 from orchestrator.queries.run_search import no_such_run
 from orchestrator.queries.saga_plans import Graphs, Plans
 from orchestrator.store import log, log_gaps, log_scans
+from orchestrator.store.archive_and_artifacts import Folders, Storage
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import Database
-from orchestrator.store.file_storage import Folders, Storage
 
 
 class LogReader(NamedTuple):

@@ -9,14 +9,14 @@ from orchestrator.durations import to_datetime
 from orchestrator.engine.cache import Stream, apply_record, replay_records
 from orchestrator.engine.projector import status_of_state
 from orchestrator.errors import NotFound
-from orchestrator.events.catalog import decode
+from orchestrator.events.decoding import decode
 from orchestrator.events.envelope import RUN_PREFIX, Event, Record, to_event
 from orchestrator.events.types import Failure, Payload, Role, TaskEvent
 from orchestrator.history.log_reader import LogReader
-from orchestrator.queries import token_delegation
+from orchestrator.queries import delegated_claims
 from orchestrator.queries.run_status import RunStatus
 from orchestrator.queries.saga_plans import Graphs
-from orchestrator.rules.deterministic_ids import same_value
+from orchestrator.rules.seeds_and_hashes import same_value
 from orchestrator.rules.state import RunState, TaskState
 
 
@@ -71,8 +71,8 @@ def status_at(reader: LogReader, stream: str, point: Point) -> RunStatus:
     """Returns the status that a run had at a given version or time."""
     records = list(records_until(reader.history(stream), point))
     state = replay_records(reader.graphs, records).state
-    token_delegation.fill_via(
-        found := status_of_state(state), token_delegation.fences_by_step(state), records
+    delegated_claims.fill_via(
+        found := status_of_state(state), delegated_claims.fences_by_step(state), records
     )
     return found
 

@@ -14,7 +14,7 @@ from pydantic_core import to_json
 from sqlalchemy import ColumnElement, bindparam, or_, select
 
 from orchestrator.coordination.decisions import queries as decision_queries
-from orchestrator.events.catalog import decode
+from orchestrator.events.decoding import decode
 from orchestrator.events.envelope import WORKER_PREFIX, Event, Record, to_event
 from orchestrator.events.types import Emitted, Payload
 from orchestrator.history.log_reader import LogReader
@@ -23,7 +23,7 @@ from orchestrator.queries import runs
 from orchestrator.queries.token_restriction import TokenRestriction, readable_streams
 from orchestrator.store import archive, log, log_gaps, log_scans
 from orchestrator.store.connection import Connection
-from orchestrator.store.statements import Query
+from orchestrator.store.statement_builders import Query
 from orchestrator.store.tables import EVENTS, LABELS
 
 logger = logging.getLogger("orchestrator")

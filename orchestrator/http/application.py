@@ -20,16 +20,15 @@ from orchestrator.http.api import (
     decisions,
     escalations,
     events,
-    facts,
-    health,
+    facts_and_markers,
     history,
     maintenance,
     queues,
     runs,
 )
-from orchestrator.http.middleware import SecurityMiddleware, allowed_hosts
-from orchestrator.http.openapi import StableSchemaApi
+from orchestrator.http.openapi_schema_names import StableSchemaApi
 from orchestrator.http.routing import API_PREFIX, ServerState
+from orchestrator.http.security_middleware import SecurityMiddleware, allowed_hosts
 
 _DESCRIPTION = (
     "This API starts, inspects and operates durable sagas, and lets external agents claim their tasks. "
@@ -47,7 +46,7 @@ def create_app(app: Orchestrator, *, token: str | None = None, hosts: Iterable[s
     does no I/O.
 
     `token` is an admin token with every scope, and defaults to `ORCHESTRATOR_TOKEN`. Tokens from
-    `app.access_tokens` are accepted too. `hosts` are the host names to answer, in addition to `localhost` and
+    `app.tokens` are accepted too. `hosts` are the host names to answer, in addition to `localhost` and
     IP addresses, and default to `ORCHESTRATOR_HOSTS`.
     """
     service = Service(app)
@@ -57,7 +56,18 @@ def create_app(app: Orchestrator, *, token: str | None = None, hosts: Iterable[s
 def build_app(server: ServerState, hosts: Iterable[str]) -> FastAPI:
     """Returns the ASGI application, given the objects that its routes share, such as the authenticator."""
     # A path parameter also matches slashes, so longer paths go first: `history` and `events` before `runs`.
-    modules = [claims, history, events, runs, facts, decisions, escalations, queues, maintenance, health]
+    modules = [
+        claims,
+        history,
+        events,
+        runs,
+        facts_and_markers,
+        decisions,
+        escalations,
+        queues,
+        maintenance,
+        server_info,
+    ]
     groups = [*(module.routes for module in modules), console_routes.data_routes, console_routes.page_routes]
     if find_spec("mcp") is not None:
         from orchestrator.http import mcp_routes

@@ -10,7 +10,7 @@ from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 
-from orchestrator.app import admin_operations
+from orchestrator.app import internal_api
 from orchestrator.app.authentication import SESSION_S, Unauthorized
 from orchestrator.app.authorization import Forbidden
 from orchestrator.console import static_files
@@ -58,7 +58,7 @@ async def session(call: Call) -> Response:
             "csrf": caller.csrf_token,
             "acts_as": None if caller.acts_as is None else sorted(caller.acts_as),
             "narrowed": caller.restriction and str(caller.restriction),
-            "database": admin_operations.database_name(call.app),
+            "database": internal_api.database_name(call.app),
             "sagas": call.access.sagas(),
         }
     )

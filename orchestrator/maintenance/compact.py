@@ -23,13 +23,13 @@ from orchestrator.durations import Duration, seconds
 from orchestrator.engine.cache import replay_records
 from orchestrator.engine.projector import project_compaction
 from orchestrator.errors import DefinitionError, InvalidInput, OrchestratorError
-from orchestrator.events.catalog import Unreadable, decode
+from orchestrator.events.decoding import Unreadable, decode
 from orchestrator.events.envelope import ARCHIVE_STREAM, Record, new_record
 from orchestrator.events.hash_chain import checked
 from orchestrator.events.snapshots import ArchiveWritten, RunSnapshot
 from orchestrator.history.log_reader import LogReader
 from orchestrator.limits import MAX_POSITION, MAX_SNAPSHOT_BYTES
-from orchestrator.queries import runs, token_delegation
+from orchestrator.queries import delegated_claims, runs
 from orchestrator.queries.runs import EndedRun
 from orchestrator.rules import snapshots
 from orchestrator.store import archive, log, log_scans, outbox, view_cursors
@@ -224,7 +224,7 @@ class Compactor:
         if not snapshots.can_snapshot(stream.state):
             return "it has a hook or a child that is under way"
         snapshot = snapshots.take_snapshot(stream.state, history[-1].at_us, stream.hash.hex(), "0" * 64)
-        snapshot.via = token_delegation.tokens_by_fence(stream.state, history)
+        snapshot.via = delegated_claims.tokens_by_fence(stream.state, history)
         snapshot.artifacts = sorted({name for record in history for name in store_artifacts.named_by(record)})
         if (
             stream.size_bytes > MAX_SNAPSHOT_BYTES

@@ -7,7 +7,7 @@ from typing import IO
 from orchestrator.durations import to_datetime
 from orchestrator.errors import StoreError
 from orchestrator.events import hash_chain
-from orchestrator.events.catalog import Unreadable, decode, misplaced
+from orchestrator.events.decoding import Unreadable, decode, misplaced
 from orchestrator.events.envelope import ARCHIVE_STREAM, PLAN_PREFIX, RUN_PREFIX, Record
 from orchestrator.events.export_lines import ascii_line, line_of
 from orchestrator.events.types import RunStarted

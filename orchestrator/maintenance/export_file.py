@@ -24,7 +24,7 @@ from pydantic_core import from_json
 from orchestrator import textfiles
 from orchestrator.errors import InvalidInput, StoreError
 from orchestrator.events import hash_chain
-from orchestrator.events.catalog import Unreadable
+from orchestrator.events.decoding import Unreadable
 from orchestrator.events.envelope import Record
 from orchestrator.events.export_lines import ascii_line, record_in
 from orchestrator.events.snapshots import Hash

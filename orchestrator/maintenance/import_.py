@@ -11,7 +11,7 @@ from operator import attrgetter
 
 from orchestrator.engine.projector import add_run_counts
 from orchestrator.errors import Conflict, InvalidInput
-from orchestrator.events.catalog import Unreadable
+from orchestrator.events.decoding import Unreadable
 from orchestrator.events.envelope import ARCHIVE_STREAM, PLAN_PREFIX, WORKER_PREFIX, Record
 from orchestrator.events.types import WorkerJoined
 from orchestrator.history.log_reader import LogReader

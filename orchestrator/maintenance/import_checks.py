@@ -29,11 +29,11 @@ from orchestrator.durations import MAX_SECONDS, to_us
 from orchestrator.engine import projector
 from orchestrator.engine.cache import Stream, apply_record
 from orchestrator.errors import OrchestratorError
-from orchestrator.events import decisions, envelope, facts, hash_chain, types
-from orchestrator.events.catalog import decode, from_newer_release
+from orchestrator.events import decisions, envelope, facts_and_markers, hash_chain, types
 from orchestrator.events.decisions import DecisionOpening
+from orchestrator.events.decoding import decode, from_newer_release
 from orchestrator.events.envelope import Record
-from orchestrator.events.facts import TriggerSet
+from orchestrator.events.facts_and_markers import TriggerSet
 from orchestrator.events.snapshots import ArchiveWritten, RunSnapshot
 from orchestrator.events.types import Payload
 from orchestrator.limits import MAX_CHILD_DEPTH, MAX_COUNT, MAX_POSITION, MAX_PRIORITY, check_name
@@ -434,7 +434,7 @@ def _replay_marker(events: Decoded) -> None:
     state = marker_rules.MarkerState("", 0, {})
     for record, event in events:
         assert isinstance(event, marker_rules.MarkerEvent)
-        if isinstance(event, facts.MarkerClaimed):
+        if isinstance(event, facts_and_markers.MarkerClaimed):
             earlier = state.claims.get(event.agent)
             _require(event.sequence == (earlier.sequence if earlier else record.version))
         state = marker_rules.evolve(state, event, record.at_us)

@@ -20,16 +20,16 @@ from orchestrator.engine import projector
 from orchestrator.engine.cache import replay_records
 from orchestrator.errors import InvalidInput
 from orchestrator.events import envelope
-from orchestrator.events.catalog import Unreadable, decode, from_newer_release, misplaced
+from orchestrator.events.decoding import Unreadable, decode, from_newer_release, misplaced
 from orchestrator.events.envelope import Record
-from orchestrator.events.facts import MarkerClaimed, MarkerExpired, MarkerReleased
+from orchestrator.events.facts_and_markers import MarkerClaimed, MarkerExpired, MarkerReleased
 from orchestrator.events.hash_chain import BrokenChain, checked
 from orchestrator.limits import MAX_POSITION
 from orchestrator.queries.saga_plans import Plans
 from orchestrator.rules.state import RunState
 from orchestrator.store import log, log_scans
 from orchestrator.store.connection import Connection, Row
-from orchestrator.store.statements import Statement, indexed
+from orchestrator.store.statement_builders import Statement, indexed
 from orchestrator.store.tables import DECISIONS, LABEL_PAIRS, LABELS, MARKER_CLAIMS, REGISTERS, RUNS, TASKS
 
 Rows = dict[Table, list[Row]]

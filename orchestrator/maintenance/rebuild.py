@@ -12,7 +12,7 @@ from functools import partial
 from sqlalchemy import delete
 
 from orchestrator.engine.projector import add_run_counts
-from orchestrator.events.catalog import Unreadable
+from orchestrator.events.decoding import Unreadable
 from orchestrator.events.envelope import Record
 from orchestrator.events.hash_chain import checked
 from orchestrator.history.log_reader import LogReader
@@ -33,7 +33,7 @@ from orchestrator.queries.saga_plans import Plans
 from orchestrator.store import log_scans, outbox
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import Busy, Database, retry_while_locked
-from orchestrator.store.statements import Insert, Statement, among
+from orchestrator.store.statement_builders import Insert, Statement, among
 from orchestrator.store.tables import RUN_COUNTS
 
 _DELETE_ROWS = [Statement(delete(table).where(among(table.c.stream, "streams"))) for table in STREAM_TABLES]

@@ -11,7 +11,7 @@ from typing import NamedTuple, cast
 
 from orchestrator.engine.cache import apply_record, replay_records
 from orchestrator.errors import InvalidInput
-from orchestrator.events.catalog import Unreadable, decode
+from orchestrator.events.decoding import Unreadable, decode
 from orchestrator.events.envelope import ARCHIVE_STREAM, Record
 from orchestrator.events.hash_chain import BrokenChain, check, checked
 from orchestrator.events.snapshots import RunSnapshot

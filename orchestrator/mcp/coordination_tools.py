@@ -6,13 +6,13 @@ from mcp.server.mcpserver import Context
 from pydantic import Field
 
 from orchestrator.app import server_operations
-from orchestrator.app.request_types import FailFastDict
+from orchestrator.app.fail_fast_collections import FailFastDict
 from orchestrator.coordination.decisions.api import Decision
 from orchestrator.coordination.decisions.status import DecisionStatus
 from orchestrator.events.decisions import Offer
-from orchestrator.mcp.arguments import JsonValue, Offset
 from orchestrator.mcp.authorization import CallerResolver, ToolPermission
 from orchestrator.mcp.replies import MAX_REPLY_CHARS, value_part
+from orchestrator.mcp.strict_arguments import JsonValue, Offset
 from orchestrator.text import json_text
 
 After = Annotated[str | None, Field(description="The `next` of the previous page.")]

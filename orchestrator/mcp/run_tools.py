@@ -10,12 +10,12 @@ from pydantic import Field
 
 from orchestrator.app import server_operations
 from orchestrator.app.claim import ClaimReporter
-from orchestrator.app.request_types import FailFastDict, FailFastList
+from orchestrator.app.fail_fast_collections import FailFastDict, FailFastList
 from orchestrator.app.server_resources import Service
 from orchestrator.limits import MAX_WAIT_S
-from orchestrator.mcp.arguments import JsonValue, Offset
 from orchestrator.mcp.authorization import CallerResolver, ToolPermission, http_call_of
 from orchestrator.mcp.replies import MAX_REPLY_CHARS, value_part
+from orchestrator.mcp.strict_arguments import JsonValue, Offset
 from orchestrator.queries.run_status import step_named
 
 # This is longer than the usual lease, because a model takes longer than a program does.

@@ -10,10 +10,10 @@ from starlette.types import Receive, Scope, Send
 
 from orchestrator.app.orchestrator import Orchestrator
 from orchestrator.app.server_resources import Service
-from orchestrator.mcp.arguments import StrictMcpServer
 from orchestrator.mcp.authorization import HTTP_CALL_KEY, CallerResolver, HttpCall
 from orchestrator.mcp.coordination_tools import CoordinationTools
 from orchestrator.mcp.run_tools import RunTools
+from orchestrator.mcp.strict_arguments import StrictMcpServer
 
 _LOOPBACK = "127.0.0.1", "localhost", "::1"
 _INSTRUCTIONS = """\

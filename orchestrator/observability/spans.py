@@ -16,7 +16,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from orchestrator.events.types import Failure
 from orchestrator.limits import MAX_TRACEBACK_CHARS, storable
 from orchestrator.observability.error_text import Redactor
-from orchestrator.rules.deterministic_ids import derive
+from orchestrator.rules.seeds_and_hashes import derive
 from orchestrator.rules.state import RunState, TaskState
 from orchestrator.saga.retry import RetryAfter
 

@@ -16,7 +16,7 @@ from orchestrator.limits import MAX_COUNT, check_name
 from orchestrator.queries.run_search import with_labels
 from orchestrator.queries.token_restriction import TokenRestriction
 from orchestrator.store.connection import Connection, Row
-from orchestrator.store.statements import Statement, in_phase, indexed
+from orchestrator.store.statement_builders import Statement, in_phase, indexed
 from orchestrator.store.tables import DECISIONS, EVENTS, RUNS, TASKS
 
 # An escalation is identified by the stream of its run or decision, and the version of its event there.

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 from sqlalchemy import and_, bindparam, select
 
 from orchestrator.durations import to_datetime
-from orchestrator.events.catalog import decode
+from orchestrator.events.decoding import decode
 from orchestrator.events.envelope import BREAKER_PREFIX, SCHEDULE_PREFIX, Record
 from orchestrator.events.types import Payload, ScheduleFired, ScheduleSet
 from orchestrator.limits import MAX_COUNT
 from orchestrator.rules.circuit_breaker import State, failures_of, probe_at, state_of
 from orchestrator.store import log
 from orchestrator.store.connection import Connection
-from orchestrator.store.statements import Statement, begins_with, bounds
+from orchestrator.store.statement_builders import Statement, begins_with, bounds
 from orchestrator.store.tables import EVENTS, REGISTERS
 
 _DUE_TIMES = Statement(

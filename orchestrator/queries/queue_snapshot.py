@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 from sqlalchemy import BigInteger, Text, and_, cast, func, select
 
-from orchestrator.events.catalog import Unreadable, decode
+from orchestrator.events.decoding import Unreadable, decode
 from orchestrator.events.envelope import QUEUE_PREFIX, Record
 from orchestrator.queries import non_run_streams
 from orchestrator.rules.lanes import read_lane
 from orchestrator.rules.queues import QueueState, state_of
 from orchestrator.store.connection import Connection, Row
-from orchestrator.store.statements import Statement, constant, in_phase
+from orchestrator.store.statement_builders import Statement, constant, in_phase
 from orchestrator.store.tables import HOLDS, REGISTERS, TASKS
 
 _is_queue = and_(

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from sqlalchemy import bindparam, func, select, union_all
 
-from orchestrator.events.catalog import Unreadable, decode
+from orchestrator.events.decoding import Unreadable, decode
 from orchestrator.events.envelope import PLAN_PREFIX, QUEUE_PREFIX, Record
 from orchestrator.events.plan import Plan, QueuePolicy
 from orchestrator.events.types import PlanRecorded, TaskClaimed
@@ -18,7 +18,7 @@ from orchestrator.queries.queue_snapshot import QueueSettings
 from orchestrator.rules.lanes import lane_range, read_lane
 from orchestrator.store import heartbeats, log
 from orchestrator.store.connection import Connection
-from orchestrator.store.statements import Query, Statement, begins_with, bounds, in_phase
+from orchestrator.store.statement_builders import Query, Statement, begins_with, bounds, in_phase
 from orchestrator.store.tables import EVENTS, TASKS
 
 _PAGE = 100

@@ -23,11 +23,11 @@ from sqlalchemy import (
     union_all,
 )
 
-from orchestrator.queries.dead_index_entries import FRONT, IndexFloors, IndexPosition
+from orchestrator.queries.index_scan_bounds import FRONT, IndexFloors, IndexPosition
 from orchestrator.rules.state import TaskState
 from orchestrator.rules.tasks import indexed_key_of, lane_of
 from orchestrator.store.connection import Connection, Row
-from orchestrator.store.statements import Query, Statement, among, in_phase
+from orchestrator.store.statement_builders import Query, Statement, among, in_phase
 from orchestrator.store.tables import EVENTS, TASKS
 
 # Says whether a worker or an agent can take the tasks of a lane.

@@ -11,7 +11,7 @@ from sqlalchemy import BigInteger, Select, bindparam, cast, func, select, union_
 from orchestrator.events.types import Outcome
 from orchestrator.rules.state import OPEN_STATUSES
 from orchestrator.store.connection import Connection
-from orchestrator.store.statements import Statement, constant, indexed
+from orchestrator.store.statement_builders import Statement, constant, indexed
 from orchestrator.store.tables import RUN_COUNTS, RUNS
 
 OUTCOMES: tuple[str, ...] = get_args(Outcome)

@@ -25,7 +25,7 @@ from orchestrator.queries.run_status import error_of
 from orchestrator.queries.token_restriction import TokenRestriction
 from orchestrator.store import label_pair_index
 from orchestrator.store.connection import Connection, Row
-from orchestrator.store.statements import (
+from orchestrator.store.statement_builders import (
     Query,
     S,
     Statement,

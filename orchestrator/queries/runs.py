@@ -7,18 +7,18 @@ from typing import NamedTuple
 from pydantic_core import from_json
 from sqlalchemy import BigInteger, bindparam, func, literal_column, select, text, tuple_, union_all
 
-from orchestrator.events.catalog import decode
+from orchestrator.events.decoding import decode
 from orchestrator.events.envelope import RUN_PREFIX, Record
 from orchestrator.events.types import RunStarted
-from orchestrator.queries import run_search, token_delegation
-from orchestrator.queries.blockers import ExternalBlockers
+from orchestrator.queries import delegated_claims, run_search
+from orchestrator.queries.claim_blockers import ExternalBlockers
 from orchestrator.queries.projection_rows import RunFields, TaskFields
 from orchestrator.queries.run_search import RunFilter, no_such_run, with_labels
 from orchestrator.queries.run_status import Progress, RunStatus, describe_waits, status_of
 from orchestrator.queries.saga_plans import Plans
 from orchestrator.rules.state import OPEN_PHASES, OPEN_STATUSES, Status
 from orchestrator.store.connection import Connection, Row
-from orchestrator.store.statements import Query, Statement, among, constant, in_phase, indexed
+from orchestrator.store.statement_builders import Query, Statement, among, constant, in_phase, indexed
 from orchestrator.store.tables import EVENTS, LEASES, RUNS, TASKS, UNCOMPACTED
 
 _ENDED_PAGE = 500
@@ -235,8 +235,8 @@ def _statuses(connection: Connection, plans: Plans, rows: list[Row]) -> list[Run
             for step in plans.graph(connection, run.plan).plan.steps
         )
     }
-    for stream, claims in token_delegation.delegation_events(connection, list(with_agents)).items():
-        token_delegation.fill_via(
+    for stream, claims in delegated_claims.delegation_events(connection, list(with_agents)).items():
+        delegated_claims.fill_via(
             with_agents[stream], {task.step: task.fence for task in tasks[stream]}, claims
         )
     return found

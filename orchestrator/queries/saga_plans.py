@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 from functools import partial
 
-from orchestrator.events.catalog import Unreadable, decode
+from orchestrator.events.decoding import Unreadable, decode
 from orchestrator.events.envelope import PLAN_PREFIX
 from orchestrator.events.types import PlanRecorded
 from orchestrator.rules.graph import Graph

@@ -4,13 +4,13 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import BigInteger, ColumnElement, Select, bindparam, func, literal_column, or_, select
 
-from orchestrator.queries.dead_index_entries import IndexFloors
+from orchestrator.queries.index_scan_bounds import IndexFloors
 from orchestrator.rules.claims import ExpireClaim
 from orchestrator.rules.waits import WakeTask
 from orchestrator.store import heartbeats, outbox
 from orchestrator.store.connection import Connection, Row
 from orchestrator.store.heartbeats import RENEWAL_OF_TASK
-from orchestrator.store.statements import S, Statement, among, in_phase, indexed
+from orchestrator.store.statement_builders import S, Statement, among, in_phase, indexed
 from orchestrator.store.tables import DECISIONS, LEASES, REGISTERS, TASKS, WORKERS
 
 # Decisions and outbox entries come in smaller batches, because each takes round trips of its own.

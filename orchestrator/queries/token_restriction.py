@@ -10,7 +10,15 @@ from orchestrator.events.envelope import PLAN_PREFIX
 from orchestrator.events.plan import Plan
 from orchestrator.queries.ready_tasks import NOT_AVOIDED, ONLY_LANE, ORDER, TASK_ROWS, ReadyTask
 from orchestrator.store.connection import Connection
-from orchestrator.store.statements import Query, Statement, among, bounds, has_text, in_phase, unindexed
+from orchestrator.store.statement_builders import (
+    Query,
+    Statement,
+    among,
+    bounds,
+    has_text,
+    in_phase,
+    unindexed,
+)
 from orchestrator.store.tables import EVENTS, RUNS, TASKS
 
 _saga = select(RUNS.c.saga).where(RUNS.c.stream == TASKS.c.stream).scalar_subquery()

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Protocol
 
 from orchestrator.events import types as events
 from orchestrator.events.types import CallEvent, CheckpointKind, Emission, Payload
-from orchestrator.rules.registration import Command, decides, evolves
+from orchestrator.rules.handler_registry import Command, decides, evolves
 from orchestrator.rules.state import RecordedAnswer, RecordedCall, RunState, TaskState
 from orchestrator.rules.tasks import is_from_holder, require_claim, task_event
 

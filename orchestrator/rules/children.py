@@ -14,12 +14,12 @@ from orchestrator.errors import LimitExceeded
 from orchestrator.events import types as events
 from orchestrator.events.types import ChildOrder, Failure, Lineage, Outcome, Payload, UndoOutcome
 from orchestrator.limits import MAX_CHILD_DEPTH, MAX_CHILDREN, MAX_VALUE_BYTES
-from orchestrator.rules import checkpoints, unawaited_children, undo, waits
+from orchestrator.rules import checkpoints, undo, unneeded_children, waits
 from orchestrator.rules.checkpoints import NO_TRACE, CallTrace
-from orchestrator.rules.deterministic_ids import derive
 from orchestrator.rules.graph import Graph
-from orchestrator.rules.registration import Command, decides, evolves
+from orchestrator.rules.handler_registry import Command, decides, evolves
 from orchestrator.rules.run import StartRun, start_undo
+from orchestrator.rules.seeds_and_hashes import derive
 from orchestrator.rules.state import ChildGroup, ChildState, RecordedCall, RunState, TaskState
 from orchestrator.rules.tasks import is_from_holder, require_may_begin_work, task_event
 
@@ -212,7 +212,7 @@ def _on_ended(state: RunState, event: events.ChildEnded, at_us: int) -> TaskStat
     if undo.is_undone_with_task(child):
         undo.child_status_changed(state, child)
     elif child.dropped:
-        unawaited_children.child_undone(state, child)
+        unneeded_children.child_undone(state, child)
     _start_or_cancel_followers(state, child)
     return child.task
 

@@ -13,9 +13,9 @@ from orchestrator.errors import Refused
 from orchestrator.events import types as events
 from orchestrator.events.plan import TaskPolicy
 from orchestrator.events.types import DeferralScope, Emission, Failure, Payload
-from orchestrator.rules import checkpoints, failures, late_results, tasks, unawaited_children, undo
-from orchestrator.rules.deterministic_ids import same_value
-from orchestrator.rules.registration import Command, always, decides, evolves
+from orchestrator.rules import checkpoints, failures, late_results, tasks, undo, unneeded_children
+from orchestrator.rules.handler_registry import Command, always, decides, evolves
+from orchestrator.rules.seeds_and_hashes import same_value
 from orchestrator.rules.state import Route, RunState, TaskState
 from orchestrator.rules.tasks import (
     holds_claim,
@@ -161,7 +161,7 @@ def _complete(state: RunState, command: CompleteTask, now_us: int) -> list[Paylo
         emitted = (
             task_event(task, events.Emitted, type=each.type, data=each.data) for each in command.emitted
         )
-        return [*_list_items(task, command), *unawaited_children.drop(state, task), completed, *emitted]
+        return [*_list_items(task, command), *unneeded_children.drop(state, task), completed, *emitted]
     end = state.ended_claims.get(fence)
     if end == "late" or (end == "completed" and same_value(task.result, command.result)):
         return []

@@ -8,9 +8,9 @@ from orchestrator.errors import InvalidInput, NotFound, Refused
 from orchestrator.events import types as events
 from orchestrator.events.types import Action, Payload
 from orchestrator.limits import MAX_ITEMS, check_count
-from orchestrator.rules import run, tasks, unawaited_children, undo, waits
+from orchestrator.rules import run, tasks, undo, unneeded_children, waits
 from orchestrator.rules.failures import failure_policy
-from orchestrator.rules.registration import Command, decides, evolves, operator_action
+from orchestrator.rules.handler_registry import Command, decides, evolves, operator_action
 from orchestrator.rules.state import DEADLINE_TASK, FORWARD_ROLES, RunState, TaskState
 from orchestrator.rules.tasks import task_event
 
@@ -81,7 +81,7 @@ def _resolve(state: RunState, command: ResolveEscalation, now_us: int) -> list[P
         delay=command.delay if action == "retry" else 0,
     )
     if action == "complete":
-        return [*unawaited_children.drop(state, task), resolved]
+        return [*unneeded_children.drop(state, task), resolved]
     if action == "compensate":
         return [resolved, *run.start_undo(state, run.undo_caused_by(task), task)]
     return [resolved, events.RunAbandoned(reason=command.reason)] if action == "abandon" else [resolved]

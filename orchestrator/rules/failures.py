@@ -9,8 +9,8 @@ from orchestrator.events import types as events
 from orchestrator.events.plan import RetryPlan
 from orchestrator.events.types import AfterFailure, EscalationReason, Failure, FailureKind, Payload
 from orchestrator.rules import checkpoints, late_results, run, tasks, undo
-from orchestrator.rules.deterministic_ids import derive
-from orchestrator.rules.registration import Command, decides, evolves
+from orchestrator.rules.handler_registry import Command, decides, evolves
+from orchestrator.rules.seeds_and_hashes import derive
 from orchestrator.rules.state import FORWARD_ROLES, RunState, TaskState
 from orchestrator.rules.tasks import holds_claim, must_stop, task_event
 

@@ -8,7 +8,7 @@ from typing import Any
 from orchestrator.events import types as events
 from orchestrator.events.types import Failure, Payload
 from orchestrator.rules import tasks, undo
-from orchestrator.rules.registration import always, evolves
+from orchestrator.rules.handler_registry import always, evolves
 from orchestrator.rules.state import RunState, TaskState
 from orchestrator.rules.tasks import LOST_CLAIM_ENDS, lease_lost, task_event
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from orchestrator.events.types import Owned, OwnershipTaken, Payload, RunEnded, UndoStarted
-from orchestrator.rules.registration import Command, decides, evolves
+from orchestrator.rules.handler_registry import Command, decides, evolves
 from orchestrator.rules.state import RunState, TaskState
 from orchestrator.rules.tasks import task_event
 

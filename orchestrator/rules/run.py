@@ -9,8 +9,8 @@ from orchestrator.errors import Conflict, Refused
 from orchestrator.events import types as events
 from orchestrator.events.types import Failure, Lineage, Payload, Source
 from orchestrator.rules import tasks, undo
-from orchestrator.rules.deterministic_ids import same_value
-from orchestrator.rules.registration import Command, always, decides, evolves, operator_action
+from orchestrator.rules.handler_registry import Command, always, decides, evolves, operator_action
+from orchestrator.rules.seeds_and_hashes import same_value
 from orchestrator.rules.state import DEADLINE_TASK, FORWARD_ROLES, RunState, TaskState
 from orchestrator.rules.tasks import task_event
 

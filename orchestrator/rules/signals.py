@@ -8,9 +8,9 @@ from orchestrator.errors import Conflict, LimitExceeded, Refused
 from orchestrator.events import types as events
 from orchestrator.events.types import Payload
 from orchestrator.limits import MAX_BUFFERED_SIGNALS
-from orchestrator.rules.deterministic_ids import digest
-from orchestrator.rules.registration import Command, always, decides, evolves, operator_action
+from orchestrator.rules.handler_registry import Command, always, decides, evolves, operator_action
 from orchestrator.rules.run import check_version
+from orchestrator.rules.seeds_and_hashes import digest
 from orchestrator.rules.state import RunState
 
 

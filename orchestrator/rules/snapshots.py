@@ -9,7 +9,7 @@ from itertools import zip_longest
 
 from orchestrator.events.snapshots import ChildSummary, ClaimEnd, RunSnapshot, TaskSummary, UndoSummary
 from orchestrator.rules.checkpoints import checkpoints_in
-from orchestrator.rules.registration import evolves
+from orchestrator.rules.handler_registry import evolves
 from orchestrator.rules.state import (
     ChildGroup,
     ChildState,
@@ -20,7 +20,7 @@ from orchestrator.rules.state import (
     TaskState,
 )
 from orchestrator.rules.tasks import set_rank
-from orchestrator.rules.unawaited_children import still_takes_orders
+from orchestrator.rules.unneeded_children import still_takes_orders
 
 # A run's first event stays in the log, so these fields of the state need no snapshot.
 _FROM_FIRST_EVENT = {

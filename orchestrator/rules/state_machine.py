@@ -20,10 +20,10 @@ from orchestrator.rules import (  # noqa: F401
     signals,
     snapshots,
     tasks,
-    unawaited_children,
+    unneeded_children,
     waits,
 )
-from orchestrator.rules.registration import DECIDE, EVOLVE, IMPORT_CHECKS, OPERATOR_ACTIONS, Command
+from orchestrator.rules.handler_registry import DECIDE, EVOLVE, IMPORT_CHECKS, OPERATOR_ACTIONS, Command
 from orchestrator.rules.state import OPEN_PHASES, RunState
 
 # The names of the event types that concern a whole run, and not one of its tasks.

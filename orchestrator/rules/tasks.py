@@ -12,9 +12,9 @@ from orchestrator.events import types as events
 from orchestrator.events.snapshots import ClaimEnd
 from orchestrator.events.types import Payload, Role, TaskEvent
 from orchestrator.rules import undo
-from orchestrator.rules.deterministic_ids import same_value
+from orchestrator.rules.handler_registry import always, evolves
 from orchestrator.rules.lanes import read_lane, shorten, write_lane
-from orchestrator.rules.registration import always, evolves
+from orchestrator.rules.seeds_and_hashes import same_value
 from orchestrator.rules.state import (
     DEADLINE_TASK,
     FORWARD_ROLES,

@@ -13,7 +13,7 @@ from orchestrator.events import types as events
 from orchestrator.events.types import Payload, WaitKind
 from orchestrator.rules import checkpoints, claims, run, signals, tasks
 from orchestrator.rules.checkpoints import NO_TRACE, CallTrace
-from orchestrator.rules.registration import Command, decides, evolves
+from orchestrator.rules.handler_registry import Command, decides, evolves
 from orchestrator.rules.state import DEADLINE_TASK, ChildState, RecordedCall, RunState, TaskState, WaitState
 from orchestrator.rules.tasks import is_from_holder, task_event
 

@@ -18,7 +18,7 @@ from pydantic_core import SchemaSerializer, SchemaValidator, from_json, to_json
 
 from orchestrator.errors import DefinitionError, InvalidInput
 from orchestrator.limits import MAX_DEPTH, MAX_VALUE_BYTES
-from orchestrator.saga import codec_errors, codec_metadata, codec_schemas
+from orchestrator.saga import codec_errors, codec_metadata, codec_schema_rewriting
 from orchestrator.saga.annotations import adapter_of
 from orchestrator.value_size import SizeEstimator, TooDeep, is_small_and_plain
 
@@ -51,18 +51,18 @@ class Codec:
         self._adapter = adapter
         self._writer, self._reader = adapter.serializer, adapter.validator
         self._input_validator = self._reader
-        nodes: list[codec_schemas.Node] = []
-        codec_schemas.rewrite(adapter.core_schema, nodes.append)
+        nodes: list[codec_schema_rewriting.Node] = []
+        codec_schema_rewriting.rewrite(adapter.core_schema, nodes.append)
         kinds = {node["type"] for node in nodes}
         # The models and dataclasses within the type.
         self.classes: set[type] = {node["cls"] for node in nodes if node["type"] in ("model", "dataclass")}
         self._needs_metadata = bool(kinds & _KINDS_WITH_METADATA)
         self._has_fields = bool(kinds & _KINDS_WITH_FIELDS)
-        self._schema = codec_schemas.rewrite(adapter.core_schema, codec_schemas.for_storage)
+        self._schema = codec_schema_rewriting.rewrite(adapter.core_schema, codec_schema_rewriting.for_storage)
         if kinds & {"bytes", "generator"}:
             # A model's prebuilt serializer would ignore the base64 setting, so build new ones for every part.
-            self._writer = SchemaSerializer(self._schema, codec_schemas.BASE64, _use_prebuilt=False)
-            self._reader = SchemaValidator(self._schema, codec_schemas.BASE64, _use_prebuilt=False)
+            self._writer = SchemaSerializer(self._schema, codec_schema_rewriting.BASE64, _use_prebuilt=False)
+            self._reader = SchemaValidator(self._schema, codec_schema_rewriting.BASE64, _use_prebuilt=False)
             self._input_validator = self._input_validator if "bytes" in kinds else self._reader
 
     def accept(self, value: Any, what: str) -> Any:
@@ -154,8 +154,8 @@ class Codec:
 
     @cached_property
     def _lenient_reader(self) -> SchemaValidator:
-        schema = codec_schemas.rewrite(self._schema, codec_schemas.without_checks)
-        return SchemaValidator(schema, codec_schemas.BASE64, _use_prebuilt=False)
+        schema = codec_schema_rewriting.rewrite(self._schema, codec_schema_rewriting.without_checks)
+        return SchemaValidator(schema, codec_schema_rewriting.BASE64, _use_prebuilt=False)
 
     def _accept(self, value: Any, what: str, *, checks: bool) -> Any:
         if self.annotation is Any:

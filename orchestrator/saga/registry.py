@@ -8,8 +8,8 @@ from orchestrator.limits import check_name
 from orchestrator.rules.lanes import CodeRef
 from orchestrator.rules.state import RunState, TaskState
 from orchestrator.saga.compiler import Program
-from orchestrator.saga.policies import Policies
-from orchestrator.saga.policy_files import Source, read_policies
+from orchestrator.saga.policy_precedence import Policies
+from orchestrator.saga.policy_validation import Source, read_policies
 from orchestrator.saga.saga import Saga
 
 

@@ -20,14 +20,14 @@ from orchestrator.engine.cache import Stream
 from orchestrator.engine.transaction import Transaction
 from orchestrator.events.plan import TaskPolicy
 from orchestrator.queries import ready_tasks
-from orchestrator.queries.dead_index_entries import IndexPosition
+from orchestrator.queries.index_scan_bounds import IndexPosition
 from orchestrator.queries.ready_tasks import LaneFilter, ReadyTask
 from orchestrator.queries.token_restriction import ready_tasks_of_sagas
 from orchestrator.queries.workers import WorkerDirectory, can_run
 from orchestrator.rules.claims import ClaimTask
-from orchestrator.rules.deterministic_ids import idempotency_key
 from orchestrator.rules.failures import FailByBreaker
 from orchestrator.rules.lanes import Lane, read_lane, shorten
+from orchestrator.rules.seeds_and_hashes import idempotency_key
 from orchestrator.rules.state import RunState, TaskState
 from orchestrator.rules.tasks import lane_of, may_crash_workers
 from orchestrator.scheduling.fairness import KeyRotation

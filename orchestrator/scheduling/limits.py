@@ -10,7 +10,7 @@ from functools import cached_property
 from math import ceil
 from typing import NamedTuple
 
-from orchestrator.engine.task_cache import TaskCache
+from orchestrator.engine.running_task_cache import TaskCache
 from orchestrator.engine.transaction import Transaction
 from orchestrator.limits import MAX_COUNT, MAX_POSITION
 from orchestrator.queries import ready_tasks

@@ -10,13 +10,13 @@ from typing import Any
 from orchestrator.durations import to_datetime
 from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import InvalidInput, NotFound
-from orchestrator.events.catalog import Unreadable
+from orchestrator.events.decoding import Unreadable
 from orchestrator.events.envelope import RUN_PREFIX, SCHEDULE_PREFIX
 from orchestrator.events.types import ScheduleFired, ScheduleRemoved, ScheduleSet
 from orchestrator.rules import cron
-from orchestrator.rules.deterministic_ids import same_value
 from orchestrator.rules.graph import Graph
 from orchestrator.rules.run import StartRun
+from orchestrator.rules.seeds_and_hashes import same_value
 
 # Returns the plan of the saga with this name, or None if this process does not have the saga's code.
 PlanLookup = Callable[[str], Graph | None]

@@ -10,7 +10,7 @@ from orchestrator.limits import MAX_POSITION
 from orchestrator.queries import timers
 from orchestrator.queries.timers import TimerCommand
 from orchestrator.rules.claims import ExpireClaim
-from orchestrator.scheduling import heartbeats, schedules
+from orchestrator.scheduling import schedules, worker_liveness
 from orchestrator.scheduling.claim import Claimant
 
 # How soon a timer is tried again if another transaction held its stream.
@@ -30,7 +30,7 @@ def fire_due_timers(transaction: Transaction, claimant: Claimant) -> int | None:
         for stream_id in due.schedules:
             was_blocked |= not schedules.fire(transaction, stream_id, claimant.plans, actor)
     for worker in due.silent_workers:
-        was_blocked |= not heartbeats.mark_dead(transaction, worker, actor)
+        was_blocked |= not worker_liveness.mark_dead(transaction, worker, actor)
     transaction.load([timer.stream for timer in due.commands])
     if due.commands and not connection.is_only_writer and isinstance(due.commands[0].command, ExpireClaim):
         # Expired claims come first. One of them may have been renewed just before its run was locked.

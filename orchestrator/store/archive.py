@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from pydantic_core import from_json
 
-from orchestrator.events.catalog import decode, from_newer_release, misplaced
+from orchestrator.events.decoding import decode, from_newer_release, misplaced
 from orchestrator.events.envelope import ARCHIVE_STREAM, RUN_PREFIX, Record
 from orchestrator.events.export_lines import ascii_line, line_of, record_in
 from orchestrator.events.snapshots import ArchiveWritten, RunSnapshot

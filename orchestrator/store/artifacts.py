@@ -13,7 +13,7 @@ from typing import Any
 from pydantic_core import from_json, to_json
 
 from orchestrator.errors import StoreError
-from orchestrator.events.catalog import decode
+from orchestrator.events.decoding import decode
 from orchestrator.events.envelope import Record
 from orchestrator.events.snapshots import RunSnapshot
 from orchestrator.limits import DEFAULT_VALUE_BYTES, INLINE_RESULT_BYTES

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from pydantic_core import to_json
 
 from orchestrator.events.envelope import NewRecord, Record
-from orchestrator.store.statements import INSERT_AT_POSITIONS, Insert, Query, R, Statement
+from orchestrator.store.statement_builders import INSERT_AT_POSITIONS, Insert, Query, R, Statement
 
 Row = tuple[Any, ...]
 # What a notification tells other processes. "work": a task needs a worker's attention. "settled": a run has

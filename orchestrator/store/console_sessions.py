@@ -5,7 +5,7 @@ from typing import NamedTuple
 from sqlalchemy import BigInteger, bindparam, delete, select
 
 from orchestrator.store.connection import Connection
-from orchestrator.store.statements import Insert, Query, Statement, delete_unless_locked
+from orchestrator.store.statement_builders import Insert, Query, Statement, delete_unless_locked
 from orchestrator.store.tables import CONSOLE_SESSIONS
 
 

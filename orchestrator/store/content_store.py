@@ -15,14 +15,14 @@ from typing import IO, Any, Literal
 
 from sqlalchemy import bindparam, select
 
-from orchestrator.credentials import without_credentials
+from orchestrator.credential_masking import without_credentials
 from orchestrator.errors import InvalidInput, StoreError
 from orchestrator.limits import check_name
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import Busy, Database
 from orchestrator.store.file_permissions import OWNER_ONLY, FilePermissions
 from orchestrator.store.sqlite.database import SqliteDatabase
-from orchestrator.store.statements import Insert, Statement
+from orchestrator.store.statement_builders import Insert, Statement
 from orchestrator.store.tables import FOLDERS
 
 FileKind = Literal["archive", "artifacts"]

@@ -10,7 +10,7 @@ from sqlalchemy import BigInteger, and_, bindparam, exists, select, text, update
 
 from orchestrator.events.types import WorkerKind
 from orchestrator.store.connection import Connection
-from orchestrator.store.statements import (
+from orchestrator.store.statement_builders import (
     Insert,
     Query,
     S,

@@ -10,7 +10,7 @@ from sqlalchemy import bindparam, delete, func, select
 from orchestrator.events.envelope import Record
 from orchestrator.limits import MAX_COUNT
 from orchestrator.store.connection import Connection
-from orchestrator.store.statements import Query, Statement, among
+from orchestrator.store.statement_builders import Query, Statement, among
 from orchestrator.store.tables import EVENTS
 
 _in_stream = EVENTS.c.stream == bindparam("stream")

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from sqlalchemy import bindparam, func, select
 
 from orchestrator.store.connection import Connection
-from orchestrator.store.statements import Query, Statement
+from orchestrator.store.statement_builders import Query, Statement
 from orchestrator.store.tables import EVENTS, GAPS
 
 

@@ -15,7 +15,7 @@ from sqlalchemy import Integer, Select, Text, bindparam, case, func, select, tup
 from orchestrator.events.envelope import Record
 from orchestrator.limits import MAX_COUNT
 from orchestrator.store.connection import Connection, Row
-from orchestrator.store.statements import Query, Statement, among, size_of
+from orchestrator.store.statement_builders import Query, Statement, among, size_of
 from orchestrator.store.tables import EVENTS
 
 # The events in a page of a scan by stream.

@@ -18,7 +18,7 @@ from sqlalchemy.orm import Session, scoped_session
 from sqlalchemy.util import await_
 from sqlalchemy.util.concurrency import in_greenlet
 
-from orchestrator.aio import is_async_session
+from orchestrator.async_wrappers import is_async_session
 from orchestrator.errors import InvalidInput
 from orchestrator.store import django
 

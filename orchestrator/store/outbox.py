@@ -10,7 +10,7 @@ from collections import defaultdict
 from sqlalchemy import bindparam, delete, select
 
 from orchestrator.store.connection import Connection, Row
-from orchestrator.store.statements import Insert, Statement, among
+from orchestrator.store.statement_builders import Insert, Statement, among
 from orchestrator.store.tables import OUTBOX
 
 # Selects the entries, oldest first, except those of the streams in the parameter `avoid`.

@@ -8,7 +8,7 @@ or a hold only lets some task start early.
 from sqlalchemy import bindparam, select
 
 from orchestrator.store.connection import Connection, Row
-from orchestrator.store.statements import Insert, Statement, delete_unless_locked
+from orchestrator.store.statement_builders import Insert, Statement, delete_unless_locked
 from orchestrator.store.tables import BUCKETS, HOLDS
 
 # A reservation that ended this long ago no longer affects any start.

@@ -9,7 +9,7 @@ from sqlalchemy import Column, MetaData, Table, Text, select
 from orchestrator.errors import NotFound, StoreError
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import OpenMode
-from orchestrator.store.statements import Statement
+from orchestrator.store.statement_builders import Statement
 from orchestrator.store.tables import FORMAT, TASKS, VERSION_TABLE
 
 # The migrations, oldest first. They are listed here so that opening a current database imports no Alembic.

@@ -3,7 +3,7 @@
 from sqlalchemy import bindparam, delete, func, literal_column, select
 
 from orchestrator.store.connection import Connection
-from orchestrator.store.statements import Insert, Statement
+from orchestrator.store.statement_builders import Insert, Statement
 from orchestrator.store.tables import TEST_CLOCK
 
 CLOCK_OFFSET = select(func.coalesce(func.max(TEST_CLOCK.c.ahead_us), literal_column("0")))

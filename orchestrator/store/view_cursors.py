@@ -9,7 +9,7 @@ from sqlalchemy import bindparam, delete, select
 
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import Busy
-from orchestrator.store.statements import Insert, Query, Statement, columns_from
+from orchestrator.store.statement_builders import Insert, Query, Statement, columns_from
 from orchestrator.store.tables import VIEWS
 
 

@@ -18,7 +18,7 @@ from types import AsyncGeneratorType, GeneratorType
 from typing import Any, get_args
 
 from orchestrator import current_attempt
-from orchestrator.aio import task_or_thread
+from orchestrator.async_wrappers import task_or_thread
 from orchestrator.clock import steady
 from orchestrator.durations import micros
 from orchestrator.engine.cache import status_at
@@ -26,7 +26,7 @@ from orchestrator.engine.step_transaction import HeldByFrozen
 from orchestrator.errors import DefinitionError, Permanent
 from orchestrator.events.types import DeferralScope, Failure
 from orchestrator.limits import MAX_TRACEBACK_CHARS, check_key_or_affinity, storable
-from orchestrator.observability import logs, tracing
+from orchestrator.observability import log_filters, tracing
 from orchestrator.observability.error_text import PROCESS, Redactor
 from orchestrator.queries.run_status import ErrorInfo
 from orchestrator.rules.claims import CompleteTask, DeferTask, ReleaseTask
@@ -38,11 +38,11 @@ from orchestrator.saga.retry import RetryAfter
 from orchestrator.saga.user_functions import Function, Preparation
 from orchestrator.scheduling.claim import ClaimedTask
 from orchestrator.store import django
-from orchestrator.worker import middleware, threads
+from orchestrator.worker import middleware_and_lifespan, threads
 from orchestrator.worker.config import WorkerServices
 from orchestrator.worker.context import results
 from orchestrator.worker.context.context import AttemptContext
-from orchestrator.worker.context.outcomes import (
+from orchestrator.worker.context.control_flow_exceptions import (
     StoredDataMismatch,
     Suspended,
     causing_wait,
@@ -198,7 +198,7 @@ class RunningAttempt:
             self._begin()
             arguments = self._arguments()
             if layers := self._middleware():
-                with middleware.around(layers, self.ctx, self._services.loop, self._set_loop):
+                with middleware_and_lifespan.around(layers, self.ctx, self._services.loop, self._set_loop):
                     value = self._call_blocking(arguments)
             elif type(self._function) is Preparation:
                 value = self._call_blocking(arguments)
@@ -228,7 +228,7 @@ class RunningAttempt:
                 is_hook = self._claim.task.role == "hook"
                 arguments = await asyncio.to_thread(self._arguments) if is_hook else self._arguments()
                 if layers := self._middleware():
-                    async with middleware.around_async(layers, self.ctx):
+                    async with middleware_and_lifespan.around_async(layers, self.ctx):
                         value = await self._function.call(*arguments)
                 else:
                     value = await self._function.call(*arguments)
@@ -275,7 +275,7 @@ class RunningAttempt:
             return self.ctx, self._services.config.engine.read(query)
         return (self.ctx,)
 
-    def _middleware(self) -> Sequence[middleware.Middleware]:
+    def _middleware(self) -> Sequence[middleware_and_lifespan.Middleware]:
         """Returns the middleware for the attempt, outermost first: tracing, Django's, the application's."""
         claim, layers = self._claim, self._services.config.middleware
         if django.is_in_use():
@@ -460,7 +460,7 @@ class RunningAttempt:
         logger.info(
             "%s of run %r failed on attempt %d: %s",
             *(self._function.what, claim.state.id, claim.attempt, how),
-            extra=logs.fields_of(self.ctx),
+            extra=log_filters.fields_of(self.ctx),
         )
         self._report(fail)
 

@@ -12,7 +12,7 @@ from concurrent.futures import Future
 
 from orchestrator.clock import steady
 from orchestrator.current_attempt import CurrentAttempt
-from orchestrator.observability import logs
+from orchestrator.observability import log_filters
 from orchestrator.rules.claims import DeferTask, MoveTimeout, ReleaseTask
 from orchestrator.rules.state_machine import TaskReport
 from orchestrator.scheduling.claim import ClaimedTask
@@ -89,7 +89,7 @@ class LoopMonitor:
     def describe_blocker(self) -> str:
         if self.blocker is None:
             return "Code outside any step"
-        fields = logs.fields_of(self.blocker)
+        fields = log_filters.fields_of(self.blocker)
         return f"Step {fields['step']!r} of run {fields['run_id']!r}"
 
     def format_stack(self) -> str:
@@ -165,7 +165,7 @@ class BlockedLoopGuard:
 
     def _on_blocked(self, monitor: LoopMonitor) -> None:
         """Moves the worker from a blocked event loop to a new one if that is safe, and logs the culprit."""
-        fields, stack = logs.fields_of(monitor.blocker), monitor.format_stack()
+        fields, stack = log_filters.fields_of(monitor.blocker), monitor.format_stack()
         has_switched = monitor.loop is not self._loop.current or (
             self._may_switch_loop and self._loop.switch()
         )

@@ -16,10 +16,10 @@ from orchestrator.saga.fact import FactTypes
 from orchestrator.saga.registry import Registry
 from orchestrator.saga.view import View
 from orchestrator.scheduling.claim import ClaimedTask
+from orchestrator.store.archive_and_artifacts import Storage
 from orchestrator.store.connection import Connection
-from orchestrator.store.file_storage import Storage
 from orchestrator.worker.event_loop import EventLoop
-from orchestrator.worker.middleware import Lifespan, Middleware
+from orchestrator.worker.middleware_and_lifespan import Lifespan, Middleware
 from orchestrator.worker.threads import ThreadLeakReporter, ThreadPool
 
 logger = logging.getLogger("orchestrator")

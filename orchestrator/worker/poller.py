@@ -16,7 +16,7 @@ from orchestrator.rules.state_machine import TaskReport
 from orchestrator.rules.workers import ReportedStatus
 from orchestrator.saga.registry import Registry
 from orchestrator.scheduling.claim import Claimant, ClaimedTask
-from orchestrator.scheduling.poll import PollRequest, PollResult, poll
+from orchestrator.scheduling.worker_transactions import PollRequest, PollResult, poll
 from orchestrator.store.heartbeats import RENEWALS_PER_LEASE
 from orchestrator.worker.attempt import RunningAttempt
 from orchestrator.worker.crash_isolation import IsolationGate, IsolationTicket

@@ -15,7 +15,7 @@ from orchestrator.clock import steady
 from orchestrator.coordination import owned_resources
 from orchestrator.engine.group_commit import Engine
 from orchestrator.errors import OrchestratorError
-from orchestrator.scheduling.heartbeats import release_claims_of
+from orchestrator.scheduling.worker_liveness import release_claims_of
 from orchestrator.store.database import Database
 from orchestrator.worker.settings import host_name
 

@@ -20,11 +20,11 @@ from orchestrator.rules.claims import CompleteTask, MoveTimeout, ReleaseTask
 from orchestrator.rules.failures import FailTask
 from orchestrator.rules.state_machine import TaskReport
 from orchestrator.rules.workers import ReportedStatus
-from orchestrator.scheduling import heartbeats
+from orchestrator.scheduling import worker_liveness
 from orchestrator.scheduling.claim import ClaimedTask
-from orchestrator.scheduling.poll import record_all
+from orchestrator.scheduling.worker_transactions import record_all
 from orchestrator.store.connection import Topic
-from orchestrator.worker import crash_isolation, middleware, shutdown, view_threads
+from orchestrator.worker import crash_isolation, middleware_and_lifespan, shutdown, view_threads
 from orchestrator.worker.attempt import RunningAttempt
 from orchestrator.worker.blocked_loop import BlockedLoopGuard
 from orchestrator.worker.config import AppConfig, WorkerServices
@@ -177,7 +177,7 @@ class Worker:
         """
         config = self._config
         stack.callback(self._note_lifespan_exit, is_exiting=False)
-        deps = stack.enter_context(middleware.open_lifespan(config.lifespan, self._loop))
+        deps = stack.enter_context(middleware_and_lifespan.open_lifespan(config.lifespan, self._loop))
         stack.callback(self._note_lifespan_exit, is_exiting=True)
         self._services = WorkerServices(
             config,
@@ -286,7 +286,7 @@ class Worker:
         heartbeat, first = self._settings.heartbeat(state, []), self._poller.heartbeat_state is None
         with suppress(OrchestratorError):
             self._engine.commit(
-                partial(heartbeats.record_heartbeat, heartbeat=heartbeat, lease_s=lease_s, first=first)
+                partial(worker_liveness.record_heartbeat, heartbeat=heartbeat, lease_s=lease_s, first=first)
             )
             self._poller.heartbeat_state = state
 

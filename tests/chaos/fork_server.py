@@ -15,7 +15,7 @@ from tests.helpers import ROOT
 _IMPORTS = (
     "dramatiq.brokers.redis",
     "dramatiq.cli",
-    "orchestrator.app.admin_operations",
+    "orchestrator.app.internal_api",
     "orchestrator.cli.main",
     "orchestrator.app.worker_processes",
     "orchestrator.store.postgres.database",

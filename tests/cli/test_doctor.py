@@ -2,7 +2,7 @@ import pytest
 from freezegun import freeze_time
 
 from orchestrator import StoreError
-from orchestrator.app import admin_operations
+from orchestrator.app import internal_api
 from orchestrator.app.doctor import examine
 from orchestrator.store.sqlite.health import check_version
 from tests.helpers import eventually, saga_of
@@ -42,7 +42,7 @@ def test_it_reports_on_the_schema_and_never_changes_it(cli, make_app, sql, monke
     make_app().runs()
     with monkeypatch.context() as patch, pytest.raises(StoreError, match="orchestrator migrate"):
         patch.setattr("orchestrator.store.schema.REVISIONS", ("0001", "0002", "next"))
-        examine(admin_operations.limit_access(make_app(), "inspect"))
+        examine(internal_api.limit_access(make_app(), "inspect"))
 
     sql("UPDATE orchestrator_alembic_version SET version_num = 'next'")
     cli("doctor").refused(4, "newer release")

@@ -11,7 +11,7 @@ from typer.main import get_command
 from typer.testing import CliRunner
 
 import orchestrator.cli
-from orchestrator.cli.help import Panel
+from orchestrator.cli.command_registration import Panel
 from orchestrator.cli.main import cli_for
 
 

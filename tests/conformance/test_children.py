@@ -4,7 +4,7 @@ from decimal import Decimal
 import pytest
 
 from orchestrator import Permanent, Refused, Retry, RunFailed, Saga, StoreError
-from orchestrator.events.catalog import decode, from_newer_release
+from orchestrator.events.decoding import decode, from_newer_release
 from tests.helpers import agrees_with_its_log, declined, drained, eventually, one_step, types
 
 

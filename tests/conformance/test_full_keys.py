@@ -111,7 +111,7 @@ def test_among_many_renewed_claims_each_lease_ends_on_time(make_app, clock):
 
 
 def test_a_key_is_found_again_when_its_hold_ends(app, make_app, clock, monkeypatch):
-    monkeypatch.setattr("orchestrator.engine.task_cache.MANY_TASKS", 0)
+    monkeypatch.setattr("orchestrator.engine.running_task_cache.MANY_TASKS", 0)
     monkeypatch.setattr("orchestrator.scheduling.fairness.KEYS_AT_ONCE", 2)
 
     def refuse(ctx):
@@ -130,7 +130,7 @@ def test_a_key_is_found_again_when_its_hold_ends(app, make_app, clock, monkeypat
 
 @pytest.mark.parametrize("seed", range(2))
 def test_two_processes_claim_exactly_when_some_key_has_room(make_app, monkeypatch, seed):
-    monkeypatch.setattr("orchestrator.engine.task_cache.MANY_TASKS", 0)
+    monkeypatch.setattr("orchestrator.engine.running_task_cache.MANY_TASKS", 0)
     monkeypatch.setattr("orchestrator.scheduling.fairness.KEYS_AT_ONCE", 2)
     apps = [make_app(queues=[Queue("default", per_key=2)]) for _ in "12"]
     draw, waiting, held, empty = random.Random(seed), Counter(), [], 0

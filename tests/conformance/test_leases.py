@@ -11,8 +11,9 @@ from orchestrator import Retry
 from orchestrator.engine import transaction
 from orchestrator.events.types import TaskClaimed
 from orchestrator.queries import timers
-from orchestrator.scheduling import poll
-from orchestrator.store.statements import Statement
+from orchestrator.scheduling import worker_transactions
+from orchestrator.scheduling import worker_transactions as poll
+from orchestrator.store.statement_builders import Statement
 from tests.helpers import PATIENCE_S, eventually, one_step, types
 
 # SQLite has no connection to lose, so there the statement fails.
@@ -44,7 +45,7 @@ def test_a_sweeper_that_is_overtaken_expires_nothing(make_app, clock, monkeypatc
 def test_a_renewal_is_tried_again_until_the_lease_ends(
     make_app, clock, monkeypatch, caplog, backend, outlasts_the_lease
 ):
-    finish, renew, tries, mended = threading.Event(), poll.renew_leases, [], threading.Event()
+    finish, renew, tries, mended = threading.Event(), worker_transactions.renew_leases, [], threading.Event()
 
     def unreliable(connection, renewals, now_us):
         if renewals:

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from orchestrator import StoreError
-from orchestrator.events import catalog
+from orchestrator.events import decoding
 from orchestrator.events.types import TaskCompleted
 from orchestrator.store import schema
 from tests.helpers import PATIENCE_S, chain, plant, recording, saga_of
@@ -20,7 +20,7 @@ def test_old_events_are_upcast_on_reading(make_app, sql, monkeypatch):
     monkeypatch.setattr(TaskCompleted, "schema_version", 3)
     for version in (1, 2):
         step = lambda data, version=version: data | {"result": [version, data["result"]]}  # noqa: E731
-        monkeypatch.setitem(catalog.UPCASTS, ("TaskCompleted", version), step)
+        monkeypatch.setitem(decoding.UPCASTS, ("TaskCompleted", version), step)
     make_app(saga).drain()
 
     completions = [event for event in run.events() if event.type == "TaskCompleted"]

@@ -8,7 +8,7 @@ import pytest
 from freezegun import freeze_time
 
 from orchestrator import Breaker, LeaseLost, Orchestrator, Retry, Saga
-from orchestrator.events.catalog import EVENT_TYPES
+from orchestrator.events.decoding import EVENT_TYPES
 from orchestrator.events.descriptions import EventDetails, describe, describe_event
 from orchestrator.events.types import Payload
 from orchestrator.rules.claims import MoveTimeout

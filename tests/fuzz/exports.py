@@ -6,7 +6,7 @@ from contextlib import suppress
 from itertools import groupby
 
 from orchestrator import Breaker, LeaseLost, Permanent, Queue, Retry, RetryAfter, Saga, Trigger
-from orchestrator.events.catalog import EVENT_TYPES
+from orchestrator.events.decoding import EVENT_TYPES
 from orchestrator.events.envelope import Record, chain_hash
 from orchestrator.events.export_lines import ascii_line
 from orchestrator.events.plan import Plan

@@ -10,7 +10,7 @@ import yaml
 
 from orchestrator import InvalidInput, Retry
 from orchestrator.events.plan import Plan
-from orchestrator.saga.policy_files import read_policies
+from orchestrator.saga.policy_validation import read_policies
 from tests.fuzz.harness import REFUSED, bounded_time, fuzz, outcome
 from tests.fuzz.mutating import mangled_file
 from tests.saga.test_policies import AS_TOML, PASTED, shop

@@ -12,7 +12,7 @@ import httpx2
 from fastapi import FastAPI
 
 from orchestrator import Saga, StoreError
-from orchestrator.app import admin_operations
+from orchestrator.app import internal_api
 from orchestrator.http import create_app
 from orchestrator.http.server import HttpServer, listen
 from tests.helpers import PATIENCE_S
@@ -112,7 +112,7 @@ def served(app, mount=None, **options):
     """With `mount`, inside a FastAPI application of a user's own."""
     # As the command does. The sampler would otherwise race a test for the schema.
     with suppress(StoreError):
-        admin_operations.migrate(app)
+        internal_api.migrate(app)
     outer = api = create_app(app, token=TOKEN, **options)
     if mount:
         outer = FastAPI()

@@ -8,7 +8,7 @@ import pytest
 from sqlalchemy import select
 
 from orchestrator import Permanent
-from orchestrator.app.query_arguments import run_filter
+from orchestrator.app.argument_checks import run_filter
 from orchestrator.queries import run_search
 from orchestrator.store.tables import RUNS
 from tests.costs import start_in_turns, work_of

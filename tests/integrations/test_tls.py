@@ -9,7 +9,7 @@ import pytest
 from sqlalchemy import event, make_url, text
 
 from orchestrator import InvalidInput, Orchestrator, StoreError
-from orchestrator.store.statements import Statement
+from orchestrator.store.statement_builders import Statement
 from tests.servers.base import HOST, program
 from tests.servers.fixtures import running
 from tests.servers.postgres import PASSWORD, Postgres

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from orchestrator import Conflict, InvalidInput, NotFound, Orchestrator, StoreError
-from orchestrator.app import admin_operations
+from orchestrator.app import internal_api
 from tests.helpers import drained
 from tests.maintenance import sample_database
 from tests.maintenance.sample_database import order, statuses
@@ -39,10 +39,10 @@ def test_a_live_system_moves_there_and_back_with_its_keys_and_hashes(make_app, e
 
     with Orchestrator("back.db", sagas=sample_database.SAGAS) as back:
         back.import_("back.jsonl.gz")
-        assert (back.events(archived=True), back.runs(), admin_operations.count_runs(back)) == (
+        assert (back.events(archived=True), back.runs(), internal_api.count_runs(back)) == (
             log,
             runs,
-            admin_operations.count_runs(there),
+            internal_api.count_runs(there),
         )
         sample_database.keys.clear()
         for app in (there, back):
@@ -72,7 +72,7 @@ def test_one_run_goes_with_its_family_and_its_archived_events_into_a_database_in
 
     assert app.events()[-1].position < len(app.events()) + 10
     assert [event.hash for event in app.get(child).events()] == hashes
-    assert (admin_operations.count_runs(app), app.get("large").result(of="reserve")) == (
+    assert (internal_api.count_runs(app), app.get("large").result(of="reserve")) == (
         {"completed": 6},
         sample_database.LARGE,
     )

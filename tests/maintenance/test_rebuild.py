@@ -5,7 +5,7 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from orchestrator import StoreError
-from orchestrator.app import admin_operations
+from orchestrator.app import internal_api
 from orchestrator.maintenance import rebuild
 from orchestrator.store.tables import VERSION_TABLE, Base
 from tests.helpers import PATIENCE_S, chain, drained, recording
@@ -17,7 +17,7 @@ from tests.maintenance.sample_database import PROJECTIONS, approval
 def test_lost_projections_come_back_as_the_same_rows(make_app, sql, engine, small_batches, loss):
     app = make_app(*sample_database.SAGAS, **sample_database.SETTINGS)
     sample_database.populate(app)
-    before, counts, log = sample_database.rows(sql), admin_operations.count_runs(app), app.events()
+    before, counts, log = sample_database.rows(sql), internal_api.count_runs(app), app.events()
     for table in (*PROJECTIONS, "orchestrator_tallies"):
         sql(f"{loss} {table}")
     if loss == "DROP TABLE":
@@ -27,7 +27,7 @@ def test_lost_projections_come_back_as_the_same_rows(make_app, sql, engine, smal
     assert make_app().rebuild().faults == []
 
     assert all(before.values())
-    assert (sample_database.rows(sql), admin_operations.count_runs(app), app.events()) == (
+    assert (sample_database.rows(sql), internal_api.count_runs(app), app.events()) == (
         before,
         counts,
         log,
@@ -93,5 +93,5 @@ def test_rebuilds_and_checks_run_beside_a_worker(make_app, sql):
         assert app.verify().faults == []
         assert {run.result(PATIENCE_S) for run in runs} == {"c"}
 
-    assert (len(calls), admin_operations.count_runs(app)) == (300, {"completed": 100})
+    assert (len(calls), internal_api.count_runs(app)) == (300, {"completed": 100})
     assert app.verify().faults == []

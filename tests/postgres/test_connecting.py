@@ -11,7 +11,7 @@ from sqlalchemy.orm import Session
 
 from orchestrator import InvalidInput, Orchestrator, StoreError
 from orchestrator.store import log_gaps
-from orchestrator.store.statements import Statement
+from orchestrator.store.statement_builders import Statement
 from tests.helpers import eventually, saga_of, write
 from tests.servers.base import free_port
 from tests.servers.postgres import PASSWORD, USER

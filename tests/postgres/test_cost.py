@@ -6,7 +6,7 @@ import pytest
 
 from orchestrator import Queue
 from orchestrator.rules.lanes import read_lane
-from orchestrator.scheduling import poll
+from orchestrator.scheduling import worker_transactions
 from orchestrator.scheduling.claim import Claimant
 from orchestrator.store.postgres.pipeline import Pipeline
 from orchestrator.worker.settings import for_agent
@@ -18,7 +18,7 @@ AGENT = for_agent("agent", "default", 3_600, ())
 
 def claim(transaction):
     claimant = Claimant(AGENT.name, AGENT.lease_s, lambda lane: AGENT.serves(read_lane(lane)))
-    return poll.claim_for_agent(transaction, claimant, AGENT.heartbeat("working", []))
+    return worker_transactions.claim_for_agent(transaction, claimant, AGENT.heartbeat("working", []))
 
 
 def rows_read(transaction):
@@ -111,7 +111,7 @@ def test_a_task_that_comes_to_a_full_queue_after_the_survey_is_not_claimed(make_
 
 
 def test_a_batch_too_large_for_one_message_is_split(app, monkeypatch):
-    monkeypatch.setattr("orchestrator.store.postgres.sql._BATCH_BYTES", 5_000)
+    monkeypatch.setattr("orchestrator.store.postgres.transaction_sql._BATCH_BYTES", 5_000)
     inputs = [str(number) * 1_000 for number in range(30)]
     runs = app.start_many(saga_of(lambda ctx: ctx.input), inputs)
     app.work(until_idle=True)

@@ -6,7 +6,7 @@ import pytest
 from sqlalchemy.orm import Session
 
 from orchestrator import Queue, Saga
-from orchestrator.engine import task_cache
+from orchestrator.engine import running_task_cache as task_cache
 from orchestrator.store import heartbeats
 from orchestrator.worker.settings import for_agent
 from tests.costs import work_of_app

@@ -11,7 +11,8 @@ from sqlalchemy import create_engine, make_url, text
 from sqlalchemy.ext.asyncio import create_async_engine
 
 from orchestrator import Orchestrator, Retry, StoreError, View
-from orchestrator.scheduling import poll
+from orchestrator.scheduling import worker_transactions
+from orchestrator.scheduling import worker_transactions as poll
 from orchestrator.store.postgres import pipeline
 from tests.helpers import PATIENCE_S, eventually, saga_of, types, write
 from tests.http.servers import served
@@ -209,7 +210,7 @@ def test_a_view_goes_on(relay, url, quick):
 def test_a_backend_that_freezes_with_a_workers_heartbeat_stops_no_other_work(
     app, postgres, quick, monkeypatch
 ):
-    renew, has_frozen = poll._renew, threading.Event()
+    renew, has_frozen = worker_transactions._renew, threading.Event()
     running, finish = threading.Event(), threading.Event()
     slow = saga_of(lambda ctx: running.set() or finish.wait(PATIENCE_S), name="slow")
     app.run(saga)

@@ -10,7 +10,7 @@ from orchestrator.rules import snapshots
 from orchestrator.rules.claims import ClaimTask, CompleteTask, ExpireClaim
 from orchestrator.rules.escalations import ResolveEscalation, allowed_resolutions
 from orchestrator.rules.failures import FailTask
-from orchestrator.rules.registration import OPERATOR_ACTIONS
+from orchestrator.rules.handler_registry import OPERATOR_ACTIONS
 from orchestrator.rules.run import CancelRun
 from orchestrator.rules.signals import SignalRun
 from orchestrator.rules.state_machine import allowed_actions, decide, evolve

@@ -7,9 +7,9 @@ from importlib import import_module
 
 from orchestrator import rules
 from orchestrator.events import decisions
-from orchestrator.events.catalog import EVENT_TYPES
+from orchestrator.events.decoding import EVENT_TYPES
 from orchestrator.maintenance.import_checks import EVENT_NAME_PREFIXES
-from orchestrator.rules import registration
+from orchestrator.rules import handler_registry
 
 
 def import_all_rules():
@@ -20,8 +20,8 @@ def import_all_rules():
 def test_every_command_has_a_rule():
     import_all_rules()
     # By name, because `dataclass(slots=True)` leaves a discarded copy of each class among the subclasses.
-    defined = {command.__name__ for command in registration.Command.__subclasses__()}
-    assert defined == {command.__name__ for command in registration.DECIDE}
+    defined = {command.__name__ for command in handler_registry.Command.__subclasses__()}
+    assert defined == {command.__name__ for command in handler_registry.DECIDE}
 
 
 def test_every_event_type_of_a_run_has_an_evolve_function_and_an_import_check():
@@ -33,13 +33,14 @@ def test_every_event_type_of_a_run_has_an_evolve_function_and_an_import_check():
         if event_type.of_task
         or not (name.startswith(of_other_streams) or event_type.__module__ == decisions.__name__)
     }
-    assert set(registration.EVOLVE) == set(registration.IMPORT_CHECKS) == of_runs
+    assert set(handler_registry.EVOLVE) == set(handler_registry.IMPORT_CHECKS) == of_runs
 
 
 def test_importing_the_machine_registers_every_rule():
     import_all_rules()
     code = (
-        "from orchestrator.rules import registration as d, state_machine; print(len(d.DECIDE), len(d.EVOLVE))"
+        "from orchestrator.rules import handler_registry as d, state_machine;"
+        "print(len(d.DECIDE), len(d.EVOLVE))"
     )
     counts = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
-    assert counts.split() == [str(len(registration.DECIDE)), str(len(registration.EVOLVE))]
+    assert counts.split() == [str(len(handler_registry.DECIDE)), str(len(handler_registry.EVOLVE))]

@@ -16,7 +16,7 @@ import sqlalchemy
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.credentials import without_credentials
+from orchestrator.credential_masking import without_credentials
 from orchestrator.worker.attempt import failure_of
 
 KEY = "hunter2x"

@@ -312,6 +312,6 @@ def test_redaction_takes_linear_time(refuses):
             "?a=1a",
         ),
     ]
-    clean = "from orchestrator.credentials import without_credentials as f; f({!r} + {!r} * {})".format
+    clean = "from orchestrator.credential_masking import without_credentials as f; f({!r} + {!r} * {})".format
     start = "'msg': @ = )=( token"
     refuses({clean(start, piece, 200_000 // len(piece)): "accepted" for piece in pieces})

@@ -36,7 +36,7 @@ def _serve():
     import alembic.command  # noqa: F401
     import fsspec  # noqa: F401
 
-    import orchestrator.app.admin_operations
+    import orchestrator.app.internal_api
     import orchestrator.app.worker_processes
     import orchestrator.cli.inputs.run_inputs
     import orchestrator.cli.main

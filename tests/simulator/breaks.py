@@ -10,17 +10,17 @@ from orchestrator.queries import timers
 from orchestrator.rules import (
     checkpoints,
     claims,
-    deterministic_ids,
+    handler_registry,
     late_results,
-    registration,
+    seeds_and_hashes,
     signals,
     tasks,
     undo,
 )
-from orchestrator.rules import unawaited_children as dropped_children
+from orchestrator.rules import unneeded_children as dropped_children
 from orchestrator.rules.state import RunState
 from orchestrator.rules.waits import WakeTask
-from orchestrator.scheduling import poll
+from orchestrator.scheduling import worker_transactions as poll
 from orchestrator.scheduling.claim import ClaimedTask
 from orchestrator.scheduling.limits import QueueCapacity
 from orchestrator.store.archive import Archive
@@ -84,7 +84,7 @@ def no_renewal():
 def new_key_each_attempt():
     """A retry has another idempotency key."""
     key = property(
-        lambda claimed: deterministic_ids.idempotency_key(
+        lambda claimed: seeds_and_hashes.idempotency_key(
             claimed.state.seed, claimed.task.id * 100 + claimed.attempt
         )
     )
@@ -150,7 +150,7 @@ def late_result_not_undone():
     def keep(state, event, at_us):
         state.ended_claims[event.fence] = "late"
 
-    return patch.dict(registration.EVOLVE, {LateResult: keep})
+    return patch.dict(handler_registry.EVOLVE, {LateResult: keep})
 
 
 @breaks("rule 11", 13)
@@ -182,7 +182,7 @@ def signal_counted_twice():
         signals._on_received(state, event, at_us)
         state.signal_ids.clear()
 
-    return patch.dict(registration.EVOLVE, {SignalReceived: receive})
+    return patch.dict(handler_registry.EVOLVE, {SignalReceived: receive})
 
 
 @breaks("rule 15", 48)

@@ -11,7 +11,7 @@ from typing import get_args
 
 import pytest
 
-from orchestrator.events import catalog, types
+from orchestrator.events import decoding, types
 from tests.simulator import campaign, report
 from tests.simulator.checker import CHECKS
 from tests.simulator.scenario import generate
@@ -28,7 +28,7 @@ _NOT_SIMULATED = {
 }
 _PLACES = ("before a commit", "after a commit", "inside a transaction", "after a read", "in a step")
 TO_REACH = {
-    *(catalog.EVENT_TYPES.keys() - _NOT_SIMULATED),
+    *(decoding.EVENT_TYPES.keys() - _NOT_SIMULATED),
     *(f"TaskEnqueued {role}" for role in ("undo", "prepare", "fallback", "hook")),
     *(f"TaskFailed {then}" for then in (*get_args(types.AfterFailure), "permanent", "breaker")),
     *(f"TaskEscalated {why}" for why in get_args(types.EscalationReason)),

@@ -161,7 +161,7 @@ def test_listed_signals_go_once_each_and_in_order():
 
 
 def test_a_run_that_goes_on_for_ever_is_reported(monkeypatch):
-    monkeypatch.setattr("orchestrator.testing.fault_injection.scenario.MAX_EXECUTIONS", 100)
+    monkeypatch.setattr("orchestrator.testing.fault_injection.scenario_runner.MAX_EXECUTIONS", 100)
 
     def again(ctx):
         raise RetryAfter(1)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from orchestrator.rules.deterministic_ids import digest
+from orchestrator.rules.seeds_and_hashes import digest
 from orchestrator.worker.context.function_identity import closure_digest, code_digest
 
 UPDATES = [

@@ -7,7 +7,7 @@ from decimal import Decimal
 from functools import partial
 from typing import Any, get_args
 
-from orchestrator.aio import Waiting, await_on, awaitable, block_on, polling
+from orchestrator.async_wrappers import Waiting, await_on, awaitable, block_on, polling
 from orchestrator.coordination import arguments, deferred_work, owned_resources
 from orchestrator.coordination.decisions import auction
 from orchestrator.coordination.decisions import queries as decision_queries
@@ -30,7 +30,6 @@ from orchestrator.coordination.requester import JSON_CODEC, AnswerCodec, Request
 from orchestrator.durations import Duration, seconds, timeout_or_none
 from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import InvalidInput, NotFound, OrchestratorError
-from orchestrator.events.catalog import Unreadable
 from orchestrator.events.decisions import (
     ESCALATE,
     AuctionOpened,
@@ -39,6 +38,7 @@ from orchestrator.events.decisions import (
     DecisionOpening,
     VoteOpened,
 )
+from orchestrator.events.decoding import Unreadable
 from orchestrator.events.envelope import DECISION_PREFIX
 from orchestrator.events.types import Owned
 from orchestrator.limits import (
@@ -50,8 +50,8 @@ from orchestrator.limits import (
     check_name,
     check_text,
 )
-from orchestrator.rules.deterministic_ids import digest
 from orchestrator.rules.lanes import shorten
+from orchestrator.rules.seeds_and_hashes import digest
 from orchestrator.saga.codec import encode_plain_json, encode_untyped
 from orchestrator.store import outbox
 from orchestrator.store.connection import Connection

@@ -13,8 +13,8 @@ from orchestrator.events import decisions
 from orchestrator.events.decisions import Offer
 from orchestrator.events.descriptions import list_names
 from orchestrator.events.types import Payload
-from orchestrator.rules.deterministic_ids import same_value
 from orchestrator.rules.escalations import ResolveEscalation
+from orchestrator.rules.seeds_and_hashes import same_value
 
 T = TypeVar("T")
 

@@ -21,7 +21,7 @@ from orchestrator.events.decisions import (
 from orchestrator.events.descriptions import show_choice
 from orchestrator.events.types import Payload
 from orchestrator.limits import MAX_PROPOSALS
-from orchestrator.rules.deterministic_ids import same_value
+from orchestrator.rules.seeds_and_hashes import same_value
 
 
 def cast(state: DecisionState, consensus: ConsensusOpened, command: CastBallot) -> list[Payload]:

@@ -8,8 +8,8 @@ from sqlalchemy import ColumnElement, bindparam, func, select
 
 from orchestrator.coordination.decisions.state import DecisionState, evolve, opened
 from orchestrator.errors import NotFound
-from orchestrator.events.catalog import decode, misplaced
 from orchestrator.events.decisions import DecisionOpening
+from orchestrator.events.decoding import decode, misplaced
 from orchestrator.events.envelope import DECISION_PREFIX, RUN_PREFIX, Event, Record
 from orchestrator.events.types import Payload
 from orchestrator.limits import MAX_COUNT
@@ -17,7 +17,7 @@ from orchestrator.queries.timers import DUE_DECISIONS
 from orchestrator.queries.token_restriction import TokenRestriction
 from orchestrator.store import log
 from orchestrator.store.connection import Connection
-from orchestrator.store.statements import Statement, begins_with, bounds, constant, indexed
+from orchestrator.store.statement_builders import Statement, begins_with, bounds, constant, indexed
 from orchestrator.store.tables import DECISIONS, EVENTS
 
 _OPENER = Statement(select(DECISIONS.c.run).where(DECISIONS.c.stream == bindparam("stream")))

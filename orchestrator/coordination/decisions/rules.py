@@ -35,8 +35,8 @@ from orchestrator.events.decisions import (
 )
 from orchestrator.events.types import Action, Payload
 from orchestrator.limits import check_name
-from orchestrator.rules.deterministic_ids import same_value
 from orchestrator.rules.escalations import ResolveEscalation
+from orchestrator.rules.seeds_and_hashes import same_value
 
 # The actions with which an operator can resolve an escalated decision.
 ALLOWED_RESOLUTIONS: tuple[Action, ...] = ("retry", "complete", "skip", "abandon")

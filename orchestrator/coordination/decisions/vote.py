@@ -18,7 +18,7 @@ from orchestrator.errors import InvalidInput
 from orchestrator.events.decisions import ESCALATE, BallotCast, DecisionMade, VoteOpened
 from orchestrator.events.descriptions import list_names, show_choice
 from orchestrator.events.types import Payload
-from orchestrator.rules.deterministic_ids import same_value
+from orchestrator.rules.seeds_and_hashes import same_value
 
 # When spellings are compared, quotes and Markdown's emphasis are ignored. Signs are not ignored, because
 # "C" and "C++" are two choices, as are 1 and -1.

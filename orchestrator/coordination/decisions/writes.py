@@ -30,7 +30,7 @@ from orchestrator.rules.run import CancelRun, StartRun
 from orchestrator.saga.compiler import standalone_task
 from orchestrator.saga.retry import Retry
 from orchestrator.store.connection import Row
-from orchestrator.store.statements import Insert, columns_from
+from orchestrator.store.statement_builders import Insert, columns_from
 from orchestrator.store.tables import DECISIONS
 
 # If the task of an auction's winner fails, the runner-up gets the next attempt.

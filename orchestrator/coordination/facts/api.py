@@ -6,7 +6,7 @@ from copy import deepcopy
 from functools import partial
 from typing import Any
 
-from orchestrator.aio import Waiting, await_on, awaitable, block_on, polling
+from orchestrator.async_wrappers import Waiting, await_on, awaitable, block_on, polling
 from orchestrator.backoff import Backoff, retry
 from orchestrator.coordination import arguments
 from orchestrator.coordination.facts import queries as fact_queries
@@ -17,8 +17,8 @@ from orchestrator.durations import Duration, timeout_or_none
 from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import Conflict, InvalidInput, short_repr
 from orchestrator.limits import MAX_COUNT, MAX_PAGE, check_int
-from orchestrator.rules.deterministic_ids import digest
 from orchestrator.rules.lanes import shorten
+from orchestrator.rules.seeds_and_hashes import digest
 from orchestrator.saga.fact import Fact, FactValue
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import LOCK_WAIT_S

@@ -10,15 +10,15 @@ from typing import TypeVar
 from sqlalchemy import func, select
 
 from orchestrator.durations import to_datetime
-from orchestrator.events.catalog import decode, misplaced
+from orchestrator.events.decoding import decode, misplaced
 from orchestrator.events.envelope import FACT_PREFIX, TRIGGER_PREFIX, TYPE_PREFIX, Record
-from orchestrator.events.facts import FactTypeSet, FactWritten, TriggerSet
+from orchestrator.events.facts_and_markers import FactTypeSet, FactWritten, TriggerSet
 from orchestrator.queries import non_run_streams
 from orchestrator.queries.saga_plans import Plans
 from orchestrator.saga.fact import Fact
 from orchestrator.store import log
 from orchestrator.store.connection import Connection
-from orchestrator.store.statements import Statement, begins_with, bounds
+from orchestrator.store.statement_builders import Statement, begins_with, bounds
 from orchestrator.store.tables import REGISTERS
 
 P = TypeVar("P")

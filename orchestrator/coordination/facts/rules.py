@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from orchestrator.errors import Refused
-from orchestrator.events.facts import FactTypeSet, FactWritten, TriggerSet
+from orchestrator.events.facts_and_markers import FactTypeSet, FactWritten, TriggerSet
 from orchestrator.events.types import Payload
 from orchestrator.saga.fact import FactValue, key_matches
 

@@ -19,7 +19,7 @@ from orchestrator.durations import to_datetime
 from orchestrator.engine.transaction import Transaction, unused_stream
 from orchestrator.errors import Conflict, NotFound, did_you_mean
 from orchestrator.events.envelope import FACT_PREFIX, TRIGGER_PREFIX, TYPE_PREFIX
-from orchestrator.events.facts import TriggerRemoved, TriggerSet
+from orchestrator.events.facts_and_markers import TriggerRemoved, TriggerSet
 from orchestrator.events.types import Source
 from orchestrator.rules.failures import HaltTriggerLoop
 from orchestrator.rules.graph import Graph

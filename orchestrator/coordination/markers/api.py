@@ -3,7 +3,7 @@
 import builtins
 from functools import partial
 
-from orchestrator.aio import awaitable
+from orchestrator.async_wrappers import awaitable
 from orchestrator.coordination import arguments, owned_resources
 from orchestrator.coordination.facts.rules import Origin
 from orchestrator.coordination.markers import queries as marker_queries
@@ -21,7 +21,7 @@ from orchestrator.durations import Duration, seconds
 from orchestrator.engine.transaction import Transaction
 from orchestrator.events.types import Owned
 from orchestrator.limits import check_name
-from orchestrator.queries.token_delegation import marker_claim_actors
+from orchestrator.queries.delegated_claims import marker_claim_actors
 
 _MARKER_LIST_CODEC = codec_for_type(list[Marker])
 

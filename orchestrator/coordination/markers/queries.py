@@ -14,7 +14,7 @@ from orchestrator.coordination.markers.rules import ActiveMarkerClaim, in_order
 from orchestrator.durations import to_datetime
 from orchestrator.events.envelope import MARKER_PREFIX
 from orchestrator.store.connection import Connection
-from orchestrator.store.statements import Statement, among, begins_with, bounds
+from orchestrator.store.statement_builders import Statement, among, begins_with, bounds
 from orchestrator.store.tables import MARKER_CLAIMS
 from orchestrator.text import via
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from orchestrator.durations import micros
 from orchestrator.errors import LimitExceeded
-from orchestrator.events.facts import MarkerClaimed, MarkerExpired, MarkerReleased
+from orchestrator.events.facts_and_markers import MarkerClaimed, MarkerExpired, MarkerReleased
 from orchestrator.limits import MAX_PARTIES
 
 MarkerEvent = MarkerClaimed | MarkerReleased | MarkerExpired

@@ -11,7 +11,7 @@ from orchestrator.coordination.markers.rules import MarkerEvent, MarkerState
 from orchestrator.engine.transaction import Transaction
 from orchestrator.events.envelope import MARKER_PREFIX
 from orchestrator.store.connection import Connection
-from orchestrator.store.statements import Insert, Statement, columns_from
+from orchestrator.store.statement_builders import Insert, Statement, columns_from
 from orchestrator.store.tables import MARKER_CLAIMS
 
 _UPSERT_CLAIMS = Insert(MARKER_CLAIMS, replace=columns_from(MARKER_CLAIMS, "until_us"))

@@ -8,8 +8,8 @@ from starlette.responses import Response
 
 from orchestrator.app.claim import ClaimReporter
 from orchestrator.app.claim_waiters import Task
-from orchestrator.app.request_types import FailFastDict, FailFastList
-from orchestrator.http.openapi import schema_name
+from orchestrator.app.fail_fast_collections import FailFastDict, FailFastList
+from orchestrator.http.openapi_schema_names import schema_name
 from orchestrator.http.parameters import Duration, PathName, RequestBody, to_seconds, wait_seconds
 from orchestrator.http.permissions import WORK, checked_in_route, holds_claim
 from orchestrator.http.requests import while_connected

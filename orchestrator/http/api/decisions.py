@@ -6,14 +6,14 @@ from starlette.concurrency import run_in_threadpool
 from starlette.responses import Response
 
 from orchestrator.app import server_operations
-from orchestrator.app.request_types import FailFastDict, FailFastList
+from orchestrator.app.fail_fast_collections import FailFastDict, FailFastList
 from orchestrator.clock import steady
 from orchestrator.coordination.decisions.api import Decision
 from orchestrator.coordination.decisions.state import Phase
 from orchestrator.coordination.decisions.status import DecisionStatus, Remark
 from orchestrator.events.decisions import DecisionKind, Offer
 from orchestrator.events.envelope import DECISION_PREFIX
-from orchestrator.http.openapi import schema_name
+from orchestrator.http.openapi_schema_names import schema_name
 from orchestrator.http.parameters import (
     After,
     Duration,

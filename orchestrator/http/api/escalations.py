@@ -10,11 +10,11 @@ from starlette.responses import Response
 from orchestrator import argument_parsing
 from orchestrator.app import escalations, server_operations
 from orchestrator.app.escalations import Escalation, ResolutionInput, Resolutions
-from orchestrator.app.request_types import FailFastDict, FailFastList
+from orchestrator.app.fail_fast_collections import FailFastDict, FailFastList
 from orchestrator.errors import InvalidInput
 from orchestrator.events.types import Action
 from orchestrator.history.escalation_report import Report, StandingEffect
-from orchestrator.http.openapi import schema_name
+from orchestrator.http.openapi_schema_names import schema_name
 from orchestrator.http.parameters import (
     After,
     DespiteProgress,

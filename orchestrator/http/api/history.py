@@ -10,9 +10,9 @@ from starlette.responses import Response
 from orchestrator import argument_parsing
 from orchestrator.app import server_operations
 from orchestrator.history.explain import Explanation
+from orchestrator.history.past_system_state import Moment
 from orchestrator.history.replay import Change, Frame
-from orchestrator.history.state_at_time import Moment
-from orchestrator.http.openapi import schema_name
+from orchestrator.http.openapi_schema_names import schema_name
 from orchestrator.http.parameters import AfterVersion, At, Limit, PathName
 from orchestrator.http.permissions import READ, READ_OR_WORK, can_read_run, unrestricted_only
 from orchestrator.http.responses import PageEntry, json_response, page_response

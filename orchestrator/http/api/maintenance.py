@@ -12,7 +12,7 @@ from starlette.responses import Response, StreamingResponse
 
 from orchestrator.app import server_operations
 from orchestrator.errors import Refused
-from orchestrator.http.openapi import schema_name
+from orchestrator.http.openapi_schema_names import schema_name
 from orchestrator.http.parameters import Duration, RequestBody
 from orchestrator.http.permissions import OPERATE, unrestricted_only
 from orchestrator.http.responses import json_response

@@ -9,9 +9,9 @@ from typing import Any
 
 from starlette.responses import Response
 
-from orchestrator.app import admin_operations
+from orchestrator.app import internal_api
 from orchestrator.coordination.facts.queries import TriggerStatus
-from orchestrator.http.openapi import schema_name
+from orchestrator.http.openapi_schema_names import schema_name
 from orchestrator.http.parameters import After, ExpectedVersion, Limit, PathName, RequestBody
 from orchestrator.http.permissions import (
     OPERATE,
@@ -53,7 +53,7 @@ def list_queues(call: Call, after: After = None, limit: Limit = 1000) -> Respons
 @routes("GET /queues/{name}", READ, can_read_queue, QueueStatus)
 def get_queue(call: Call, name: PathName) -> Response:
     """Returns a queue. Its version changes with its settings and with a pause, but not with its counts."""
-    status = admin_operations.queue_status(call.app, check_name(name, "The queue's name"))
+    status = internal_api.queue_status(call.app, check_name(name, "The queue's name"))
     return json_response(status, headers={"ETag": f'"{status.version}"'})
 
 
@@ -61,14 +61,14 @@ def get_queue(call: Call, name: PathName) -> Response:
 def pause(call: Call, name: PathName, expected: ExpectedVersion) -> Response:
     """Pauses a queue, so that no task is claimed from it. Tasks that are running still finish."""
     call.app.pause(name, expected_version=expected)
-    return versioned_response(call.request, admin_operations.queue_status(call.app, name))
+    return versioned_response(call.request, internal_api.queue_status(call.app, name))
 
 
 @routes("POST /queues/{name}/resume", OPERATE, can_change_queue, QueueStatus)
 def resume(call: Call, name: PathName, expected: ExpectedVersion) -> Response:
     """Resumes a paused queue."""
     call.app.resume(name, expected_version=expected)
-    return versioned_response(call.request, admin_operations.queue_status(call.app, name))
+    return versioned_response(call.request, internal_api.queue_status(call.app, name))
 
 
 @routes("GET /workers", READ, unrestricted_only, list[WorkerStatus])

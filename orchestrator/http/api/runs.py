@@ -9,14 +9,14 @@ from starlette.concurrency import run_in_threadpool
 from starlette.responses import Response
 
 from orchestrator import argument_parsing
-from orchestrator.app import admin_operations, server_operations
+from orchestrator.app import internal_api, server_operations
 from orchestrator.app.authorization import RunCriteria
-from orchestrator.app.request_types import FailFastDict, FailFastList
+from orchestrator.app.fail_fast_collections import FailFastDict, FailFastList
 from orchestrator.app.run import Run
 from orchestrator.errors import Conflict, Refused
 from orchestrator.events.envelope import RUN_PREFIX
 from orchestrator.events.plan import BackoffKind, OnFailure
-from orchestrator.http.openapi import schema_name
+from orchestrator.http.openapi_schema_names import schema_name
 from orchestrator.http.parameters import (
     After,
     DespiteProgress,
@@ -282,7 +282,7 @@ def rerun(call: Call, id: PathName, body: RerunBody, expected: ExpectedVersion) 
     The original run does not change, so pass an `id` to make the request safe to repeat.
     """
     run = call.app.get(id)
-    admin_operations.check_version(run, expected)
+    internal_api.check_version(run, expected)
     return _created_response(call, call.access.rerun(id, body.id))
 
 

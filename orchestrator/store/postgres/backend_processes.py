@@ -15,7 +15,7 @@ from sqlalchemy import text
 
 from orchestrator.store.connection import Connection
 from orchestrator.store.postgres.pipeline import Pipeline
-from orchestrator.store.statements import Statement
+from orchestrator.store.statement_builders import Statement
 
 # The classes of the advisory locks, which are "orch" and "orcc" as numbers. Every transaction takes a lock of
 # the first class. A step's `ctx.transaction` also takes one of the second, whose key is a hash of its claim.

@@ -22,13 +22,13 @@ from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg
 from sqlalchemy.exc import ArgumentError, DBAPIError
 from sqlalchemy.util import await_
 
-from orchestrator import deadlines
+from orchestrator import read_timeouts
 from orchestrator.clock import steady
 from orchestrator.errors import InvalidInput, NotFound, StoreError
 from orchestrator.store import schema as migrations
 from orchestrator.store.connection_pool import PrivatePool
 from orchestrator.store.database import LOCK_WAIT_S, OpenMode
-from orchestrator.store.postgres import driver_options, sql
+from orchestrator.store.postgres import driver_options, transaction_sql
 from orchestrator.store.postgres.connection import PipelinedConnection, SqlAlchemyConnection
 from orchestrator.store.postgres.errors import NoAnswer
 from orchestrator.store.postgres.pipeline import Pipeline
@@ -139,14 +139,14 @@ class ConnectionFactory:
             with self.watchdog.watching(watched), closing(engine.connect()) as wrapped, wrapped.begin():
                 raw: Any = wrapped.connection.driver_connection
                 watched.set_control(LibpqControl(raw))
-                wrapped.execute(sql.set_up_user_transaction(watched.key, [], "on", LOCK_WAIT_S))
+                wrapped.execute(transaction_sql.set_up_user_transaction(watched.key, [], "on", LOCK_WAIT_S))
                 raw.execute(f"SET LOCAL lock_timeout = '{_MIGRATION_LOCK_TIMEOUT}'")
                 raw.execute(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
                 raw.execute(f"SET LOCAL lock_timeout = '{_TABLE_LOCK_TIMEOUT}'")
                 # IF NOT EXISTS would need the right to create, even where there is nothing to do.
                 if not raw.execute("SELECT 1 FROM pg_namespace WHERE nspname = %s", [schema]).fetchall():
-                    raw.execute(f"CREATE SCHEMA {sql.quote(schema)}")
-                raw.execute(f"SET LOCAL search_path = {sql.quote(schema)}")
+                    raw.execute(f"CREATE SCHEMA {transaction_sql.quote(schema)}")
+                raw.execute(f"SET LOCAL search_path = {transaction_sql.quote(schema)}")
                 change(wrapped)
         except DBAPIError as error:
             raise error.orig or error from None
@@ -174,7 +174,7 @@ class BackgroundConnector:
             threading.Thread(
                 target=run, args=(self._connect_into, pending), name="orchestrator-connect", daemon=True
             ).start()
-        if not wait([pending], deadlines.limit_wait(self._ends_at - began, deadline)).done:
+        if not wait([pending], read_timeouts.limit_wait(self._ends_at - began, deadline)).done:
             raise NoAnswer(steady() - began)
         self._pending = None
         return pending.result()

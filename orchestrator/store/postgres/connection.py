@@ -14,11 +14,11 @@ from sqlalchemy import func, select, text
 from orchestrator.clock import steady
 from orchestrator.events.envelope import NewRecord, Record
 from orchestrator.store.connection import Connection, Row, Topic, encode_collections
-from orchestrator.store.postgres import backend_processes, sql
+from orchestrator.store.postgres import backend_processes, transaction_sql
 from orchestrator.store.postgres.errors import StandbyWarning, UnconfirmedCommit
 from orchestrator.store.postgres.listener import channel
 from orchestrator.store.postgres.pipeline import Pipeline, QueryResult
-from orchestrator.store.statements import APPEND, Insert, Query, Statement, constant
+from orchestrator.store.statement_builders import APPEND, Insert, Query, Statement, constant
 from orchestrator.store.tables import EVENTS, FORMAT, VERSION_TABLE
 
 # A reading of PostgreSQL's clock is reused for this long.
@@ -105,17 +105,17 @@ class PostgresConnection(Connection):
         self.last_event: NewRecord | Record | None = None
 
     def insert(self, statement: Insert, rows: Sequence[Row]) -> None:
-        for arrays in sql.batches(statement, rows):
-            self.send(sql.bulk_insert(statement), **arrays)
+        for arrays in transaction_sql.batches(statement, rows):
+            self.send(transaction_sql.bulk_insert(statement), **arrays)
 
     def append(self, events: Sequence[NewRecord], *, return_positions: bool) -> Sequence[int]:
         if not return_positions:
             self.insert(APPEND, events)
             return ()
-        statement = sql.bulk_insert(APPEND, returning=True)
+        statement = transaction_sql.bulk_insert(APPEND, returning=True)
         return [
             position
-            for arrays in sql.batches(APPEND, events)
+            for arrays in transaction_sql.batches(APPEND, events)
             for (position,) in self.rows(statement, **arrays)
         ]
 
@@ -124,13 +124,13 @@ class PostgresConnection(Connection):
     ) -> tuple[list[Row], Collection[str]]:
         # These are two statements, since a single one would read from a snapshot that is older than its
         # locks.
-        locked = self.send(sql.LOCK_STREAMS, streams=list(lock)) if lock else []
-        events = self.send(sql.NEW_EVENTS, heads=heads)
+        locked = self.send(transaction_sql.LOCK_STREAMS, streams=list(lock)) if lock else []
+        events = self.send(transaction_sql.NEW_EVENTS, heads=heads)
         self._read_clock()
         return events, {stream for (stream,) in locked}
 
     def try_lock(self, name: str) -> bool:
-        result = self.send(sql.TRY_LOCK, name=f"{self.schema}.{name}")
+        result = self.send(transaction_sql.TRY_LOCK, name=f"{self.schema}.{name}")
         self._read_clock()
         [(is_locked,)] = result
         return bool(is_locked)
@@ -189,12 +189,12 @@ class PostgresConnection(Connection):
 
     def _read_clock(self) -> int:
         """Reads PostgreSQL's clock. The round trip also brings the results of all queued statements."""
-        [(now_us,)] = self.rows(sql.CLOCK)
+        [(now_us,)] = self.rows(transaction_sql.CLOCK)
         self.clock = ClockReading(now_us, steady())
         return int(now_us)
 
     def _qualified(self, name: str) -> str:
-        return f"{sql.quote(self.schema)}.{name}"
+        return f"{transaction_sql.quote(self.schema)}.{name}"
 
 
 class SqlAlchemyConnection(PostgresConnection):
@@ -229,12 +229,12 @@ class PipelinedConnection(PostgresConnection):
         self._standby_warning = StandbyWarning()
         pipeline.raw.add_notice_handler(self._standby_warning.on_notice)
         # The statements that begin the current transaction, until they are sent.
-        self._unsent_begin: list[sql.RawStatement] = []
+        self._unsent_begin: list[transaction_sql.RawStatement] = []
         self._topics_to_notify: set[Topic] = set()
         # The statements given to `prefetch`, each with its result once it has been sent.
         self._prefetched: dict[Statement, QueryResult | None] = {}
 
-    def begin(self, statements: list[sql.RawStatement]) -> None:
+    def begin(self, statements: list[transaction_sql.RawStatement]) -> None:
         """Starts a transaction. Its opening statements, such as `BEGIN`, are sent with the first query."""
         self._unsent_begin, self._topics_to_notify, self._prefetched = statements, set(), {}
         self.last_event = self.clock = None
@@ -252,7 +252,7 @@ class PipelinedConnection(PostgresConnection):
         committed = self.pipeline.send(b"COMMIT")
         # These follow the commit, since a commit that notifies holds a cluster-wide lock while it flushes.
         for topic in self._topics_to_notify:
-            self.pipeline.send(sql.NOTIFY, [channel(self.schema, topic).encode(), sender])
+            self.pipeline.send(transaction_sql.NOTIFY, [channel(self.schema, topic).encode(), sender])
         try:
             self.pipeline.sync()
         except psycopg.Error:
@@ -278,7 +278,7 @@ class PipelinedConnection(PostgresConnection):
                 self.pipeline.send(*raw_statement)
             self._unsent_begin = []
             self._prefetched = {each: self.send(each) for each in self._prefetched}
-        sql_text, defaults = sql.compiled(statement, self.schema)
+        sql_text, defaults = transaction_sql.compiled(statement, self.schema)
         values = [_encode(parameters.get(name, default)) for name, default in defaults.items()]
         return self.pipeline.send(sql_text, values, once=statement.once)
 
@@ -311,7 +311,7 @@ class PipelinedConnection(PostgresConnection):
 
 def open_appends(connection: Connection, schema: str) -> list[OpenAppend]:
     """Returns the uncommitted transactions that have appended to the log, which its readers must wait for."""
-    return connection.fetch(_OPEN_APPENDS, log=f"{sql.quote(schema)}.{EVENTS.name}")
+    return connection.fetch(_OPEN_APPENDS, log=f"{transaction_sql.quote(schema)}.{EVENTS.name}")
 
 
 def _random_shard() -> int:

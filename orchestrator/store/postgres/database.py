@@ -12,13 +12,13 @@ import psycopg
 import sqlalchemy
 from sqlalchemy import URL, Engine, false, insert, select
 
-from orchestrator import deadlines
+from orchestrator import read_timeouts
 from orchestrator.clock import now_us, steady
 from orchestrator.errors import OrchestratorError
 from orchestrator.store import schema
 from orchestrator.store.connection import Connection, Topic
 from orchestrator.store.database import BLOCKING_S, Blocker, Database, Finding
-from orchestrator.store.postgres import errors, health, sql
+from orchestrator.store.postgres import errors, health, transaction_sql
 from orchestrator.store.postgres.connect import ConnectionFactory, PostgresInfo
 from orchestrator.store.postgres.connection import ClockReading, PipelinedConnection
 from orchestrator.store.postgres.listener import Listener, channel
@@ -29,7 +29,7 @@ from orchestrator.store.postgres.user_transactions import (
     TransactionSettings,
     UserTransactionPool,
 )
-from orchestrator.store.statements import Statement, constant
+from orchestrator.store.statement_builders import Statement, constant
 from orchestrator.store.tables import EVENTS
 
 T = TypeVar("T")
@@ -86,7 +86,7 @@ class PostgresDatabase(Database):
 
     def read(self, work: Callable[[Connection], T], *, following: bool = False) -> T:
         def attempt(connection: PipelinedConnection) -> T:
-            connection.begin(sql.begin_read(connection.key, following=following))
+            connection.begin(transaction_sql.begin_read(connection.key, following=following))
             try:
                 result = work(connection)
                 connection.commit()
@@ -95,7 +95,7 @@ class PostgresDatabase(Database):
                 raise
             return result
 
-        return self._reader.run(attempt, deadlines.current.get())
+        return self._reader.run(attempt, read_timeouts.current.get())
 
     def join(self, caller: sqlalchemy.Connection, work: Callable[[Connection], T]) -> T:
         return self._caller_sessions.join(caller, work)
@@ -218,7 +218,7 @@ class PostgresDatabase(Database):
         # A transaction that was ended for being idle may only have been slow, so the next gets more time.
         idle_timeout_s = self._idle_timeout_s * 2 ** min(writer.losses, 6)
         connection.begin(
-            sql.begin_write(
+            transaction_sql.begin_write(
                 connection.key,
                 idle_timeout_s,
                 self._info().synchronous_commit,
@@ -245,7 +245,7 @@ class PostgresDatabase(Database):
     def _send_notification(self) -> None:
         def notify(connection: PipelinedConnection) -> None:
             self._is_notification_pending = False
-            connection.pipeline.execute(sql.NOTIFY, channel(connection.schema, "work"), "")
+            connection.pipeline.execute(transaction_sql.NOTIFY, channel(connection.schema, "work"), "")
 
         try:
             self._reader.run(notify)

@@ -9,11 +9,11 @@ from orchestrator.errors import StoreError
 from orchestrator.store import log
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import BLOCKING_S, Blocker, Finding
-from orchestrator.store.postgres import backend_processes, sql
+from orchestrator.store.postgres import backend_processes, transaction_sql
 from orchestrator.store.postgres.connect import PostgresInfo
 from orchestrator.store.postgres.connection import open_appends
 from orchestrator.store.postgres.listener import UNSUBSCRIBED_POLL_S
-from orchestrator.store.statements import Query, Statement, among, in_phase
+from orchestrator.store.statement_builders import Query, Statement, among, in_phase
 from orchestrator.store.tables import EVENTS, RUNS, TASKS
 
 # `doctor` warns when an open transaction has kept the log's readers this far behind.
@@ -179,7 +179,9 @@ def _check_readers(connection: Connection, schema: str) -> Finding:
 def find_blockers(connection: Connection, schema: str, streams: list[str] | None) -> list[Blocker]:
     """Returns the open transactions that block the runs of `streams`, or any run if that is None."""
     with backend_processes.as_login_role(connection):
-        processes = {each.pid: each for each in connection.fetch(_PROCESSES, schema=sql.quote(schema))}
+        processes = {
+            each.pid: each for each in connection.fetch(_PROCESSES, schema=transaction_sql.quote(schema))
+        }
     if not any(each.is_older_than(BLOCKING_S) for each in processes.values() if each.writes or each.claim):
         return []
     for each in processes.values():

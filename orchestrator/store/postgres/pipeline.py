@@ -13,7 +13,7 @@ from psycopg.adapt import Transformer
 from psycopg.pq import ConnStatus, ExecStatus, Format, TransactionStatus
 from psycopg.pq.abc import PGresult
 
-from orchestrator import deadlines
+from orchestrator import read_timeouts
 from orchestrator.store.connection import Row
 from orchestrator.store.postgres.errors import NoAnswer
 
@@ -179,7 +179,7 @@ class Pipeline:
         raise psycopg.OperationalError("the connection was lost")
 
     def _read(self) -> None:
-        wait_s = deadlines.limit_wait(
+        wait_s = read_timeouts.limit_wait(
             self.answer_timeout_s + self._unanswered_bytes / _BYTES_PER_SECOND, self.deadline
         )
         # The socket is checked twice, since it may have been this process that was frozen.

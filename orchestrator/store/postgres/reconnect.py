@@ -8,7 +8,7 @@ from typing import TypeVar
 import psycopg
 from sqlalchemy import Text, bindparam, func, select
 
-from orchestrator import deadlines
+from orchestrator import read_timeouts
 from orchestrator.backoff import Backoff
 from orchestrator.clock import steady
 from orchestrator.errors import StoreError, Unanswered, Unreachable
@@ -18,7 +18,7 @@ from orchestrator.store.postgres.backend_processes import Backend
 from orchestrator.store.postgres.connect import BackgroundConnector, ConnectionFactory
 from orchestrator.store.postgres.connection import PipelinedConnection
 from orchestrator.store.postgres.errors import NoAnswer, StillCommitting
-from orchestrator.store.statements import Statement, constant
+from orchestrator.store.statement_builders import Statement, constant
 from orchestrator.store.tables import EVENTS
 
 T = TypeVar("T")
@@ -121,7 +121,7 @@ class ReconnectingConnection:
     def run(self, attempt: Callable[[PipelinedConnection], T], deadline: float | None = None) -> T:
         """Calls `attempt` with the connection. If the connection is lost, reconnects and calls it again."""
         began = steady()
-        wait_s = -1 if deadline is None else deadlines.limit_wait(threading.TIMEOUT_MAX, deadline)
+        wait_s = -1 if deadline is None else read_timeouts.limit_wait(threading.TIMEOUT_MAX, deadline)
         if not self._lock.acquire(timeout=wait_s):
             raise Unanswered(f"The database {self._name} has not answered in time.")
         try:
@@ -205,13 +205,13 @@ class ReconnectingConnection:
                         or errors.is_connection_loss(error)
                     )
                 if not is_lost:
-                    kind = Unanswered if deadlines.has_passed(deadline) else StoreError
+                    kind = Unanswered if read_timeouts.has_passed(deadline) else StoreError
                     raise errors.explain(error, self._name, kind) from error
                 # If the connection has been replaced, `was_committed` has already recorded its loss.
                 if connection is None or connection is self._connection:
                     self._record_loss(error)
                 retries.record_failure(error, had_connection=connection is not None)
-                if deadlines.has_passed(deadline) and not retries.is_stale_connection:
+                if read_timeouts.has_passed(deadline) and not retries.is_stale_connection:
                     raise errors.explain(error, self._name, Unanswered) from error
                 retries.pause()
                 if retries.are_exhausted:

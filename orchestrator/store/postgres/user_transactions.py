@@ -20,7 +20,7 @@ from orchestrator.store import schema as migrations
 from orchestrator.store.connection import Connection, Row
 from orchestrator.store.connection_pool import PrivatePool
 from orchestrator.store.database import ENGINE_STATEMENTS_ONLY, Busy, InDoubt, Outdated, RolledBack
-from orchestrator.store.postgres import backend_processes, errors, sql
+from orchestrator.store.postgres import backend_processes, errors, transaction_sql
 from orchestrator.store.postgres.connect import ConnectionFactory, PostgresInfo
 from orchestrator.store.postgres.connection import SqlAlchemyConnection
 from orchestrator.store.postgres.watchdog import (
@@ -29,7 +29,7 @@ from orchestrator.store.postgres.watchdog import (
     LibpqControl,
     WatchedTransaction,
 )
-from orchestrator.store.statements import Statement
+from orchestrator.store.statement_builders import Statement
 
 T = TypeVar("T")
 
@@ -293,7 +293,7 @@ def _set_up(
     )
     # A step that cannot be pinged gets no idle timeout, since it may rightly be idle for any time.
     idle_timeout_s = settings.idle_timeout_s if watched.control.can_ping or not settings.claim else None
-    statement = sql.set_up_user_transaction(
+    statement = transaction_sql.set_up_user_transaction(
         watched.key, claim_keys, settings.info.synchronous_commit, idle_timeout_s
     )
     standby_names = connection.execute(statement).scalar()

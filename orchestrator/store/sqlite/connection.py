@@ -21,7 +21,7 @@ from orchestrator.limits import MAX_POSITION
 from orchestrator.store import file_permissions, test_clock
 from orchestrator.store.connection import Connection, Row, encode_collections
 from orchestrator.store.database import LOCK_WAIT_S, REBUILD_ADVICE
-from orchestrator.store.statements import APPEND, Insert, Statement
+from orchestrator.store.statement_builders import APPEND, Insert, Statement
 from orchestrator.store.tables import EVENTS, VERSION_TABLE
 
 T = TypeVar("T")

@@ -11,17 +11,17 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple, TypedDict, Unpack
 
-from orchestrator.aio import await_thread
 from orchestrator.app.orchestrator import Orchestrator
+from orchestrator.async_wrappers import await_thread
 from orchestrator.errors import InvalidInput, did_you_mean, short_repr
 from orchestrator.limits import MAX_COUNT, MAX_POSITION, check_int
 from orchestrator.queries.run_status import RunStatus
 from orchestrator.saga.saga import Saga
 from orchestrator.testing.fault_injection import faults, result
-from orchestrator.testing.fault_injection.checks import ScenarioChecker, ScenarioResult
 from orchestrator.testing.fault_injection.result import Proof
 from orchestrator.testing.fault_injection.sandbox import open_sandbox
-from orchestrator.testing.fault_injection.scenario import ProofSubject, Signals, external_inputs_of
+from orchestrator.testing.fault_injection.scenario_checker import ScenarioChecker, ScenarioResult
+from orchestrator.testing.fault_injection.scenario_runner import ProofSubject, Signals, external_inputs_of
 from orchestrator.testing.fault_injection.scenario_search import ScenarioFailed, ScenarioSearch
 
 Check = Callable[[RunStatus], Any]

@@ -7,7 +7,7 @@ from orchestrator.rules.failures import FailTask, has_attempts
 from orchestrator.rules.state import RunState, TaskState
 from orchestrator.rules.tasks import must_stop
 from orchestrator.scheduling.claim import ClaimedTask
-from orchestrator.testing.fault_injection.execution import ExecutionResult
+from orchestrator.testing.fault_injection.attempt_execution import ExecutionResult
 from orchestrator.text import capitalize_first
 
 # A compensation that the fault `last` postpones waits for up to this many attempts of another one.

@@ -12,7 +12,7 @@ from orchestrator.events.plan import Plan
 from orchestrator.queries.run_status import RunStatus
 from orchestrator.rules.state import OPEN_STATUSES
 from orchestrator.testing.fault_injection import faults
-from orchestrator.testing.fault_injection.checks import ScenarioChecker, ScenarioResult
+from orchestrator.testing.fault_injection.scenario_checker import ScenarioChecker, ScenarioResult
 from orchestrator.testing.fault_injection.scenario_search import ScenarioSearch
 from orchestrator.text import capitalize_first, counted, printable
 

@@ -26,14 +26,14 @@ from orchestrator.engine.step_transaction import StepClaim, StepTransactions, in
 from orchestrator.queries.saga_plans import Plans
 from orchestrator.rules.checkpoints import StoreCheckpoint
 from orchestrator.saga.compiler import Program
-from orchestrator.saga.policies import Policies, PolicyScope
+from orchestrator.saga.policy_precedence import Policies, PolicyScope
 from orchestrator.saga.registry import Registry
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import Database
 from orchestrator.store.sqlite.connection import DirectConnection
 from orchestrator.store.sqlite.database import SqliteDatabase
 from orchestrator.store.tables import Base
-from orchestrator.worker import middleware
+from orchestrator.worker import middleware_and_lifespan
 from orchestrator.worker.config import AppConfig
 from orchestrator.worker.event_loop import EventLoop
 from orchestrator.worker.threads import ThreadPool
@@ -217,7 +217,9 @@ def open_sandbox(
             app, runtime.database, database, stack.enter_context(closing(EventLoop(caller_loop)))
         )
         stack.enter_context(runtime.detached(_JitterFreeRegistry(runtime.registry), database))
-        deps = stack.enter_context(middleware.open_lifespan(runtime.config.lifespan, sandbox.loop))
+        deps = stack.enter_context(
+            middleware_and_lifespan.open_lifespan(runtime.config.lifespan, sandbox.loop)
+        )
         sandbox.deps = runtime.config.deps if deps is None else deps
         yield sandbox
 

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from itertools import zip_longest
 from random import Random
 
-from orchestrator.testing.fault_injection.checks import ScenarioChecker, ScenarioResult
 from orchestrator.testing.fault_injection.faults import FaultOpportunity, PlannedFault, Scenario
+from orchestrator.testing.fault_injection.scenario_checker import ScenarioChecker, ScenarioResult
 
 # The default budget grows with the number of executions in the run without faults, within these bounds.
 _SCENARIOS_PER_EXECUTION = 70

@@ -13,8 +13,8 @@ from typing import Any
 
 from orchestrator import current_attempt
 from orchestrator.rules.checkpoints import ERROR_HANDLER_INFIX
-from orchestrator.rules.deterministic_ids import digest
 from orchestrator.rules.lanes import shorten
+from orchestrator.rules.seeds_and_hashes import digest
 from orchestrator.saga import codec_metadata
 from orchestrator.worker.context import calling_task, format_1_checkpoints
 from orchestrator.worker.context.call_record import CallRecord

@@ -16,12 +16,12 @@ from orchestrator.clock import steady
 from orchestrator.current_attempt import CallArguments
 from orchestrator.events.types import Emission
 from orchestrator.rules.checkpoints import CallTrace
-from orchestrator.rules.deterministic_ids import digest
+from orchestrator.rules.seeds_and_hashes import digest
 from orchestrator.rules.state import RecordedAnswer, RecordedCall
 from orchestrator.saga import codec_metadata
 from orchestrator.worker.context import calling_task
-from orchestrator.worker.context.call_errors import CallErrors
-from orchestrator.worker.context.outcomes import StoredDataMismatch, misuse
+from orchestrator.worker.context.control_flow_exceptions import StoredDataMismatch, misuse
+from orchestrator.worker.context.error_replay import CallErrors
 from orchestrator.worker.context.state import AttemptState
 
 _SHOWN_CHARS = 300

@@ -11,7 +11,7 @@ from types import CodeType, CoroutineType, MethodType
 from typing import Any, NamedTuple, TypeVar
 
 from orchestrator import current_attempt
-from orchestrator.aio import current_task, task_or_thread
+from orchestrator.async_wrappers import current_task, task_or_thread
 from orchestrator.worker.event_loop import GuardedCoroutine
 
 T = TypeVar("T")

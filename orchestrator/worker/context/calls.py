@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
-from orchestrator.aio import current_task
+from orchestrator.async_wrappers import current_task
 from orchestrator.backoff import Backoff, retry
 from orchestrator.clock import steady
 from orchestrator.current_attempt import ArgumentsOf, NestedRequest
@@ -19,7 +19,7 @@ from orchestrator.errors import LeaseLost, Unreachable
 from orchestrator.limits import check_name
 from orchestrator.queries.runs import claim_is_current
 from orchestrator.rules.checkpoints import StoreCheckpoint
-from orchestrator.rules.deterministic_ids import digest
+from orchestrator.rules.seeds_and_hashes import digest
 from orchestrator.rules.state import FORWARD_ROLES, RecordedCall
 from orchestrator.rules.state_machine import CallCommand
 from orchestrator.rules.tasks import require_may_begin_work
@@ -27,7 +27,7 @@ from orchestrator.store.database import LOCK_WAIT_S
 from orchestrator.worker.context import calling_task
 from orchestrator.worker.context.call_names import CallNames
 from orchestrator.worker.context.call_record import Call, CallRecord
-from orchestrator.worker.context.outcomes import Suspended, misuse, validating
+from orchestrator.worker.context.control_flow_exceptions import Suspended, misuse, validating
 from orchestrator.worker.context.state import AttemptState
 
 T = TypeVar("T")

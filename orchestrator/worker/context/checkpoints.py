@@ -13,7 +13,7 @@ from sqlalchemy import CursorResult
 from sqlmodel import Session
 
 from orchestrator.errors import InvalidInput, LeaseLost, LimitExceeded
-from orchestrator.events.catalog import EVENT_TYPES
+from orchestrator.events.decoding import EVENT_TYPES
 from orchestrator.events.types import CheckpointKind, Emission
 from orchestrator.limits import MAX_EMITTED, check_name
 from orchestrator.rules.checkpoints import StoreCheckpoint, checkpoints_in
@@ -22,10 +22,10 @@ from orchestrator.saga import codec_metadata
 from orchestrator.saga.codec import Codec, codec_of, encode_plain_json
 from orchestrator.saga.user_functions import Function, is_async
 from orchestrator.worker.context import calling_task
-from orchestrator.worker.context.call_errors import CutShort
 from orchestrator.worker.context.call_record import Call
 from orchestrator.worker.context.calls import StepCalls
-from orchestrator.worker.context.outcomes import decode_stored, misuse, unretryable, validating
+from orchestrator.worker.context.control_flow_exceptions import decode_stored, misuse, unretryable, validating
+from orchestrator.worker.context.error_replay import CutShort
 
 
 class StepCheckpoints:

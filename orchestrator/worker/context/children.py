@@ -19,7 +19,7 @@ from orchestrator.saga.codec import ANY_JSON
 from orchestrator.saga.saga import Saga
 from orchestrator.worker.context.call_record import Call
 from orchestrator.worker.context.calls import StepCalls
-from orchestrator.worker.context.outcomes import (
+from orchestrator.worker.context.control_flow_exceptions import (
     caused_by_wait,
     decode_stored,
     misuse,

@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 from pydantic_core import to_json
 from sqlmodel import Session
 
-from orchestrator.aio import awaitable
+from orchestrator.async_wrappers import awaitable
 from orchestrator.coordination.decisions.api import Decision, Decisions
 from orchestrator.coordination.decisions.status import DecisionStatus
 from orchestrator.coordination.facts.api import Facts
@@ -26,8 +26,8 @@ from orchestrator.worker.context.call_record import CallRecord
 from orchestrator.worker.context.calls import StepCalls
 from orchestrator.worker.context.checkpoints import StepCheckpoints
 from orchestrator.worker.context.children import StepChildren
+from orchestrator.worker.context.control_flow_exceptions import misuse, raise_undecodable
 from orchestrator.worker.context.coordination import StepCoordination
-from orchestrator.worker.context.outcomes import misuse, raise_undecodable
 from orchestrator.worker.context.protocol import Child
 from orchestrator.worker.context.state import AttemptState
 from orchestrator.worker.context.throttles import StepThrottles

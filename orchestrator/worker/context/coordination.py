@@ -33,8 +33,8 @@ from orchestrator.errors import Conflict, OrchestratorError, Refused
 from orchestrator.events.types import CheckpointKind
 from orchestrator.limits import MAX_COUNT, check_int, check_name
 from orchestrator.rules.checkpoints import MARKER_CLAIM_PREFIX, StoreCheckpoint
-from orchestrator.rules.deterministic_ids import digest
 from orchestrator.rules.lanes import shorten
+from orchestrator.rules.seeds_and_hashes import digest
 from orchestrator.rules.state import RecordedCall
 from orchestrator.rules.tasks import require_claim, require_may_begin_work
 from orchestrator.saga.fact import Fact
@@ -42,8 +42,13 @@ from orchestrator.worker.context import calling_task, format_1_checkpoints
 from orchestrator.worker.context.call_names import FINALLY
 from orchestrator.worker.context.call_record import Call
 from orchestrator.worker.context.calls import StepCalls
+from orchestrator.worker.context.control_flow_exceptions import (
+    caused_by_wait,
+    decode_stored,
+    misuse,
+    validating,
+)
 from orchestrator.worker.context.function_identity import closure_digest, code_digest
-from orchestrator.worker.context.outcomes import caused_by_wait, decode_stored, misuse, validating
 from orchestrator.worker.context.waits import StepWaits
 
 T = TypeVar("T")

@@ -24,7 +24,7 @@ from uuid import UUID
 
 from pydantic import BaseModel
 
-from orchestrator.rules.deterministic_ids import digest
+from orchestrator.rules.seeds_and_hashes import digest
 
 # These instructions contain their constant. In Python 3.14, the second loads only built-in names.
 _SMALL_CONSTANTS = ["LOAD_SMALL_INT"] + (["LOAD_COMMON_CONSTANT"] if sys.version_info >= (3, 15) else [])

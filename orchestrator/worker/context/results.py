@@ -8,7 +8,7 @@ from orchestrator.errors import LeaseLost, did_you_mean
 from orchestrator.rules.state import StepState
 from orchestrator.store.artifacts import names_in
 from orchestrator.store.content_store import FolderUnavailable, MissingFile
-from orchestrator.worker.context.outcomes import StoredDataMismatch, decode_stored, misuse
+from orchestrator.worker.context.control_flow_exceptions import StoredDataMismatch, decode_stored, misuse
 from orchestrator.worker.context.state import AttemptState
 
 # How long an attempt waits for an artifact folder that is unavailable.

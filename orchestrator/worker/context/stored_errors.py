@@ -17,7 +17,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import PydanticCustomError
 from sqlalchemy.exc import StatementError
 
-from orchestrator.credentials import MASK, is_secret_name, names_secret, without_credentials
+from orchestrator.credential_masking import MASK, is_secret_name, names_secret, without_credentials
 from orchestrator.observability.error_text import Redactor, message_of
 from orchestrator.redaction import WITHHELD
 from orchestrator.saga.codec import codec_of

@@ -13,7 +13,7 @@ from orchestrator.limits import check_name
 from orchestrator.scheduling import limits
 from orchestrator.scheduling.limits import RateReservation
 from orchestrator.worker.context.calls import StepCalls
-from orchestrator.worker.context.outcomes import validating
+from orchestrator.worker.context.control_flow_exceptions import validating
 
 _CANCEL_CHECK_S = 0.05
 

@@ -16,7 +16,13 @@ from orchestrator.rules.waits import BeginWait
 from orchestrator.saga.codec import ANY_JSON, codec_of
 from orchestrator.worker.context import calling_task
 from orchestrator.worker.context.calls import StepCalls
-from orchestrator.worker.context.outcomes import Suspended, caused_by_wait, decode_stored, misuse, validating
+from orchestrator.worker.context.control_flow_exceptions import (
+    Suspended,
+    caused_by_wait,
+    decode_stored,
+    misuse,
+    validating,
+)
 
 
 class StepWaits:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from greenlet import GreenletExit
 
 from orchestrator import LeaseLost, Permanent, Refused, RetryAfter, RunFailed, StoreError
-from orchestrator.worker.context.outcomes import StoredDataMismatch, Suspended
+from orchestrator.worker.context.control_flow_exceptions import StoredDataMismatch, Suspended
 from tests.simulator.actors import context_calls
 
 _OUTCOMES = (

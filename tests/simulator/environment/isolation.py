@@ -30,7 +30,7 @@ from tests.simulator.environment import threads
 _LAYERS = tuple(
     f"orchestrator.{name}"
     for name in (
-        "aio",
+        "async_wrappers",
         "app",
         "backoff",
         "coordination",

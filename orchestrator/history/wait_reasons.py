@@ -8,8 +8,8 @@ from orchestrator.durations import in_words
 from orchestrator.engine.projector import task_row
 from orchestrator.events.descriptions import task_name
 from orchestrator.events.envelope import RUN_PREFIX
-from orchestrator.queries import queues, runs, token_delegation
-from orchestrator.queries.blockers import ExternalBlockers
+from orchestrator.queries import delegated_claims, queues, runs
+from orchestrator.queries.claim_blockers import ExternalBlockers
 from orchestrator.queries.projection_rows import TaskFields
 from orchestrator.queries.queue_snapshot import QueueSettings
 from orchestrator.queries.run_status import RunStatus, format_time
@@ -116,7 +116,7 @@ class _BlockerSearch:
 
     def _describe_claim(self, task: TaskState) -> str:
         holder = self._directory.owner(shorten(task.owner or ""))
-        token = task.node.plan.remote and token_delegation.token_of_claim(
+        token = task.node.plan.remote and delegated_claims.token_of_claim(
             self._connection, RUN_PREFIX + self._state.id, task.fence
         )
         through = f" via {token!r}" if token else ""

@@ -14,7 +14,7 @@ from orchestrator.engine.cache import Stream
 from orchestrator.engine.projector import awaited_stream
 from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import Conflict, LeaseLost
-from orchestrator.events.catalog import Unreadable
+from orchestrator.events.decoding import Unreadable
 from orchestrator.events.types import Failure
 from orchestrator.queries import ready_tasks
 from orchestrator.queries.ready_tasks import LaneFilter
@@ -24,7 +24,7 @@ from orchestrator.rules.state import RunState, TaskState
 from orchestrator.rules.state_machine import TaskReport
 from orchestrator.rules.tasks import holds_claim, is_within_timeout, lease_lost, must_stop
 from orchestrator.rules.waits import BeginWait
-from orchestrator.scheduling import claim, heartbeats
+from orchestrator.scheduling import claim, worker_liveness
 from orchestrator.scheduling.claim import Claimant, ClaimedTask
 from orchestrator.scheduling.timers import fire_due_timers
 from orchestrator.store.database import Busy
@@ -88,7 +88,9 @@ def poll(transaction: Transaction, request: PollRequest) -> PollResult:
     _record_reports(transaction, request, result)
     if request.heartbeat is not None:
         held = [*request.held, *(claimed for claimed, _ in result.deferred)]
-        if heartbeats.record_heartbeat(transaction, request.heartbeat, claimant.lease_s, first=request.first):
+        if worker_liveness.record_heartbeat(
+            transaction, request.heartbeat, claimant.lease_s, first=request.first
+        ):
             for claimed in held:
                 claimed.was_renewed = True
         else:
@@ -262,7 +264,7 @@ def claim_for_agent(
     It fires the due timers first, since there may be no worker to do that. It raises `Busy` if other
     transactions hold all the ready tasks.
     """
-    heartbeats.record_agent_heartbeat(transaction, heartbeat, claimant.lease_s, claimant.actor)
+    worker_liveness.record_agent_heartbeat(transaction, heartbeat, claimant.lease_s, claimant.actor)
     # `now_us` must be read before the call, because on PostgreSQL the clock moves on while timers fire.
     while transaction.now_us == fire_due_timers(transaction, claimant):
         transaction.unload()
@@ -288,7 +290,7 @@ def renew_for_agent(
     If the claim is lost, the error is returned and not raised, so that the claim's expiry is committed.
     """
     stream = transaction.get(stream_id)
-    heartbeats.record_agent_heartbeat(transaction, heartbeat, lease_s, actor)
+    worker_liveness.record_agent_heartbeat(transaction, heartbeat, lease_s, actor)
     deadline_us = transaction.now_us + micros(lease_s)
     # Despite the renewal, the claim ends if its timeout or the grace period of an undo is over.
     transaction.execute(stream, replace(claim, renewed_us=deadline_us), actor)

@@ -23,7 +23,7 @@ from orchestrator.events.envelope import RUN_PREFIX
 from orchestrator.events.types import TaskCompleted, TaskDeferred
 from orchestrator.limits import MAX_POSITION
 from orchestrator.queries import ready_tasks
-from orchestrator.queries.dead_index_entries import (
+from orchestrator.queries.index_scan_bounds import (
     FRONT,
     IndexCensus,
     IndexEntry,
@@ -34,7 +34,7 @@ from orchestrator.rules.lanes import read_lane
 from orchestrator.rules.state import DEADLINE_TASK
 from orchestrator.store import log, rate_limits
 from orchestrator.store.connection import Connection
-from orchestrator.store.statements import Query, Statement, constant, in_phase
+from orchestrator.store.statement_builders import Query, Statement, constant, in_phase
 from orchestrator.store.tables import EVENTS, TASKS
 
 # With fewer running tasks and holds than this, reading the tables again is quicker than following the log. A

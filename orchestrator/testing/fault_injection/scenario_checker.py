@@ -20,7 +20,7 @@ from orchestrator.testing.fault_injection.replay_comparison import (
     leaf_values,
 )
 from orchestrator.testing.fault_injection.sandbox import Sandbox, movable_clock
-from orchestrator.testing.fault_injection.scenario import ProofSubject, ScenarioRunner
+from orchestrator.testing.fault_injection.scenario_runner import ProofSubject, ScenarioRunner
 from orchestrator.testing.fault_injection.side_effects import EffectCounter
 from orchestrator.testing.run_history import history
 

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic_core import ValidationError, from_json, to_json
 
 from orchestrator.errors import StoreError
-from orchestrator.events import decisions, facts, snapshots, types
+from orchestrator.events import decisions, facts_and_markers, snapshots, types
 from orchestrator.events.envelope import Record
 from orchestrator.events.types import Payload
 
@@ -19,7 +19,7 @@ _BASES = Payload, types.TaskEvent, types.CallEvent, decisions.DecisionOpening
 # Every event type, by the name that it is stored under.
 EVENT_TYPES: dict[str, type[Payload]] = {
     name: kind
-    for module in (types, facts, decisions, snapshots)
+    for module in (types, facts_and_markers, decisions, snapshots)
     for name, kind in vars(module).items()
     if isinstance(kind, type) and issubclass(kind, Payload) and kind not in _BASES
 }

@@ -8,7 +8,7 @@ from typing import cast
 from orchestrator.durations import micros
 from orchestrator.engine.non_run_streams import RegisterRule
 from orchestrator.engine.transaction import Transaction
-from orchestrator.events.catalog import Unreadable
+from orchestrator.events.decoding import Unreadable
 from orchestrator.events.envelope import WORKER_PREFIX
 from orchestrator.events.types import Payload, WorkerJoined, WorkerRecovered
 from orchestrator.queries import timers

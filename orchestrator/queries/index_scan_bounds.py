@@ -13,7 +13,7 @@ from sqlalchemy import BigInteger, Text, bindparam, func, select, tuple_
 
 from orchestrator.limits import MAX_POSITION
 from orchestrator.store.connection import Connection
-from orchestrator.store.statements import Statement, in_phase
+from orchestrator.store.statement_builders import Statement, in_phase
 from orchestrator.store.tables import TASKS
 
 

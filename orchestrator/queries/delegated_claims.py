@@ -11,14 +11,14 @@ from typing import NamedTuple
 
 from sqlalchemy import and_, or_, select
 
-from orchestrator.events.catalog import decode
+from orchestrator.events.decoding import decode
 from orchestrator.events.envelope import MARKER_PREFIX, Record
 from orchestrator.events.snapshots import RunSnapshot
 from orchestrator.events.types import TaskClaimed
 from orchestrator.queries.run_status import RunStatus
 from orchestrator.rules.state import RunState
 from orchestrator.store.connection import Connection
-from orchestrator.store.statements import Query, Statement, among, constant, has_text
+from orchestrator.store.statement_builders import Query, Statement, among, constant, has_text
 from orchestrator.store.tables import EVENTS, MARKER_CLAIMS
 from orchestrator.text import via
 

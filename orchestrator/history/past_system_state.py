@@ -10,12 +10,12 @@ from itertools import chain, takewhile
 
 from orchestrator.durations import to_datetime
 from orchestrator.engine.cache import replay_records
-from orchestrator.events.catalog import decode
+from orchestrator.events.decoding import decode
 from orchestrator.events.envelope import QUEUE_PREFIX, WORKER_PREFIX, Record
 from orchestrator.events.snapshots import RunSnapshot
 from orchestrator.events.types import Role
 from orchestrator.history.log_reader import LogReader
-from orchestrator.queries import non_run_streams, runs, token_delegation
+from orchestrator.queries import delegated_claims, non_run_streams, runs
 from orchestrator.rules import queues
 from orchestrator.rules.state import RunState, TaskState
 from orchestrator.store import log, log_scans
@@ -99,7 +99,7 @@ def system_at(reader: LogReader, at_us: int, limit: int) -> Moment:
     tasks_by_is_running: dict[bool, list[TaskThen]] = {True: [], False: []}
     tokens: dict[str | None, str] = {}
     for state, records in _states(reader, at_us, run_counts):
-        tokens_by_task = token_delegation.tokens_by_running_task(state, records)
+        tokens_by_task = delegated_claims.tokens_by_running_task(state, records)
         tokens |= {state.tasks[task].owner: token for task, token in tokens_by_task.items()}
         for task in state.open.values():
             depths[task.action.queue][task.phase] += 1

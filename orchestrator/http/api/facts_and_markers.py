@@ -7,12 +7,12 @@ from starlette.concurrency import run_in_threadpool
 from starlette.responses import Response
 
 from orchestrator.app import server_operations
-from orchestrator.app.request_types import FailFastDict
+from orchestrator.app.fail_fast_collections import FailFastDict
 from orchestrator.coordination.markers.queries import Marker
 from orchestrator.errors import Conflict
 from orchestrator.events.envelope import FACT_PREFIX
 from orchestrator.http.error_responses import HttpError
-from orchestrator.http.openapi import schema_name
+from orchestrator.http.openapi_schema_names import schema_name
 from orchestrator.http.parameters import (
     After,
     AfterVersion,

@@ -21,8 +21,8 @@ from orchestrator.queries import timers
 from orchestrator.rules.claims import CompleteTask
 from orchestrator.rules.escalations import ResolveEscalation
 from orchestrator.rules.failures import FailTask
+from orchestrator.rules.handler_registry import Command
 from orchestrator.rules.lanes import read_lane
-from orchestrator.rules.registration import Command
 from orchestrator.rules.run import CancelRun
 from orchestrator.rules.signals import SignalRun
 from orchestrator.rules.state import RunState
@@ -32,9 +32,9 @@ from orchestrator.rules.waits import BeginWait
 from orchestrator.saga.codec import encode_untyped
 from orchestrator.saga.saga import Saga
 from orchestrator.scheduling.claim import Claimant, ClaimedTask
-from orchestrator.scheduling.poll import PollRequest, poll
+from orchestrator.scheduling.worker_transactions import PollRequest, poll
 from orchestrator.store import heartbeats
-from orchestrator.testing.fault_injection.execution import (
+from orchestrator.testing.fault_injection.attempt_execution import (
     WORKER,
     Execution,
     ExecutionResult,

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from greenlet import getcurrent, greenlet
 
-from orchestrator.aio import current_task
+from orchestrator.async_wrappers import current_task
 from orchestrator.clock import steady
 from orchestrator.durations import micros
 from orchestrator.engine.transaction import Transaction
@@ -42,10 +42,10 @@ from orchestrator.worker.context.call_record import Call
 from orchestrator.worker.context.calls import StepCalls
 from orchestrator.worker.context.checkpoints import StepCheckpoints
 from orchestrator.worker.context.context import AttemptContext, LazyPart
-from orchestrator.worker.context.outcomes import Suspended
+from orchestrator.worker.context.control_flow_exceptions import Suspended
 from orchestrator.worker.context.throttles import StepThrottles
 from orchestrator.worker.context.waits import StepWaits
-from orchestrator.worker.middleware import Middleware
+from orchestrator.worker.middleware_and_lifespan import Middleware
 
 T = TypeVar("T")
 

@@ -27,8 +27,8 @@ from orchestrator import durations
 from orchestrator.errors import InvalidInput, did_you_mean, short_repr
 from orchestrator.events.plan import BackoffKind, Plan, RetryPlan, WhenOpen
 from orchestrator.limits import MAX_COUNT, check_choice, check_int, check_name
-from orchestrator.saga.policies import Policies, PolicyScope
 from orchestrator.saga.policy_parser import PolicyEntry, from_file, from_mapping
+from orchestrator.saga.policy_precedence import Policies, PolicyScope
 
 Source: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
 

@@ -15,7 +15,7 @@ from orchestrator.rules.state import Status
 from orchestrator.saga.saga import Saga
 from orchestrator.saga.step import Step
 from orchestrator.store.database import Database
-from orchestrator.worker.middleware import Lifespan, Middleware
+from orchestrator.worker.middleware_and_lifespan import Lifespan, Middleware
 
 
 def lifespan(given: Lifespan | None) -> Lifespan | None:

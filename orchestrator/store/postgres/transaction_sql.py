@@ -47,7 +47,7 @@ from sqlalchemy.types import TypeEngine
 from orchestrator.store.connection import Row
 from orchestrator.store.database import LOCK_WAIT_S
 from orchestrator.store.postgres.backend_processes import CLAIM_LOCKS, TRANSACTION_LOCKS
-from orchestrator.store.statements import Insert, Statement, among
+from orchestrator.store.statement_builders import Insert, Statement, among
 from orchestrator.store.tables import EVENTS
 from orchestrator.store.test_clock import CLOCK_OFFSET
 

@@ -15,7 +15,7 @@ from orchestrator.observability.error_text import Redactor
 from orchestrator.rules.checkpoints import CAUGHT_ERROR_PREFIX, SAME_PATH_PREFIX
 from orchestrator.rules.state import RecordedAnswer
 from orchestrator.worker.context import stored_errors
-from orchestrator.worker.context.outcomes import StoredDataMismatch, causes_of, causing_wait
+from orchestrator.worker.context.control_flow_exceptions import StoredDataMismatch, causes_of, causing_wait
 
 
 class CutShort(TimeoutError):

@@ -17,8 +17,8 @@ from sqlalchemy.util import greenlet_spawn
 
 from orchestrator import current_attempt
 from orchestrator.clock import steady
-from orchestrator.deadlines import Timeout
 from orchestrator.errors import WaitTimeout
+from orchestrator.read_timeouts import Timeout
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -6,7 +6,7 @@ running when a wait for them ended.
 
 from orchestrator.events import types as events
 from orchestrator.events.types import Payload
-from orchestrator.rules.registration import evolves
+from orchestrator.rules.handler_registry import evolves
 from orchestrator.rules.state import ChildState, RunState, TaskState
 from orchestrator.rules.tasks import task_event
 

@@ -15,9 +15,9 @@ from functools import partial
 from typing import Any, NamedTuple, get_args
 
 from orchestrator.app import escalations, start
+from orchestrator.app.argument_checks import event_filter
 from orchestrator.app.escalations import Escalation, ResolutionInput, Resolutions
 from orchestrator.app.orchestrator import Orchestrator
-from orchestrator.app.query_arguments import event_filter
 from orchestrator.app.run import Run
 from orchestrator.app.start import StartRequest
 from orchestrator.coordination.decisions import api
@@ -25,7 +25,7 @@ from orchestrator.coordination.decisions.api import Decision
 from orchestrator.coordination.decisions.status import DecisionStatus
 from orchestrator.coordination.facts import queries as fact_queries
 from orchestrator.errors import Conflict, InvalidInput, NotFound, Refused, Unreachable
-from orchestrator.events.catalog import EVENT_TYPES
+from orchestrator.events.decoding import EVENT_TYPES
 from orchestrator.events.envelope import RUN_PREFIX, Event
 from orchestrator.events.types import Action
 from orchestrator.history.log_reader import RunFollower

@@ -23,9 +23,9 @@ if TYPE_CHECKING:
 
 def open_database(db: str | None, archive: str | None = None, artifacts: str | None = None) -> Orchestrator:
     """Returns an application without sagas, on a database that must already exist."""
-    from orchestrator.app import admin_operations
+    from orchestrator.app import internal_api
 
-    return admin_operations.open_existing(db, archive, artifacts)
+    return internal_api.open_existing(db, archive, artifacts)
 
 
 def load_app(
@@ -37,18 +37,18 @@ def load_app(
     database is an error instead of being created.
     """
     from orchestrator import Orchestrator
-    from orchestrator.app import admin_operations
+    from orchestrator.app import internal_api
 
     # Whatever the user's module prints on import must not mix with the command's output.
     with redirect_stdout(sys.stderr):
         app = Orchestrator(db) if target is None else _find_app(target, db)
-    admin_operations.use_policies(app, policies)
+    internal_api.use_policies(app, policies)
     try:
-        admin_operations.export_traces()
+        internal_api.export_traces()
     except InvalidInput as error:
         # OpenTelemetry's variables may be meant for other programs on this machine, so this is not fatal.
         terminal.print_note(str(error))
-    return admin_operations.limit_access(app, "upgrade") if must_exist else app
+    return internal_api.limit_access(app, "upgrade") if must_exist else app
 
 
 def _find_app(target: str, db: str | None) -> Orchestrator:
@@ -57,7 +57,7 @@ def _find_app(target: str, db: str | None) -> Orchestrator:
     If it defines none, this builds one from the `Saga`, `View` and `Trigger` objects that it does define.
     """
     from orchestrator import Orchestrator, Saga, Trigger, View
-    from orchestrator.app import admin_operations
+    from orchestrator.app import internal_api
 
     source, _, attribute = target.rpartition(":")
     if not source or not attribute.isidentifier():
@@ -73,7 +73,7 @@ def _find_app(target: str, db: str | None) -> Orchestrator:
         name = next(name for name, value in names.items() if value is apps[0])
         raise InvalidInput(f"{source} has {len(apps)} Orchestrators. Name one, as in {source}:{name}.")
     if apps:
-        return apps[0] if db is None else admin_operations.use_database(apps[0], db)
+        return apps[0] if db is None else internal_api.use_database(apps[0], db)
     sagas = [value for value in values if isinstance(value, Saga)]
     views = [value for value in values if isinstance(value, View)]
     triggers = [value for value in values if isinstance(value, Trigger)]
@@ -121,8 +121,8 @@ def _prepend_to_path(folder: Path) -> None:
 
 def _describe_import_error(error: BaseException) -> str:
     """Describes an error from importing the user's module: its type, its message and the line behind it."""
-    from orchestrator.app import admin_operations
+    from orchestrator.app import internal_api
 
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
     location = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
-    return f"{type(error).__name__}: {admin_operations.redacted_message(error)}{location}"
+    return f"{type(error).__name__}: {internal_api.redacted_message(error)}{location}"
