@@ -25,6 +25,7 @@ from orchestrator.http.api import (
     maintenance,
     queues,
     runs,
+    server_info,
 )
 from orchestrator.http.openapi_schema_names import StableSchemaApi
 from orchestrator.http.routing import API_PREFIX, ServerState
