@@ -154,7 +154,7 @@ def test_a_consensus_that_is_not_reached_in_time_waits_for_a_person(app, clock):
     with pytest.raises(Refused, match="nothing to undo"):
         escalation.resolve("compensate", by="dee", reason="no")
     escalation.resolve("complete", by="dee", reason="I have looked")
-    with pytest.raises(Refused, match="not allowed"):
+    with pytest.raises(Refused, match="not open"):
         escalation.resolve("skip", by="eve", reason="too late")
     app.drain()
     assert (run.result(0), app.escalations()) == ("go", [])

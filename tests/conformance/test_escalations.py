@@ -123,7 +123,7 @@ def test_a_retry_is_a_fresh_set_of_attempts_with_the_same_key(app, world):
     answer(app, world, "retry")
 
     assert (world.calls, len(world.keys)) == (["b", "b"], 1)
-    with pytest.raises(Refused, match="not allowed"):
+    with pytest.raises(Refused, match="not open"):
         first.resolve("abandon", **ANA)
 
 

@@ -64,7 +64,7 @@ def test_an_escalated_decision_leaves_the_inbox(app):
     withdraw(app, "c")
 
     assert (outcome(decision), app.escalations()) == (WITHDRAWN, [])
-    with pytest.raises(Refused, match="not allowed"):
+    with pytest.raises(Refused, match="not open"):
         escalation.resolve("retry", by="dee", reason="again")
 
 

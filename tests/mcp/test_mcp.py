@@ -230,7 +230,7 @@ def test_a_task_is_read_without_the_engines_metadata(play, app):
     async def part(agent):
         task = await agent.do("claim_task")
         found = await agent.do("read_task", claim_id=task["claim_id"], field="input")
-        assert json.loads(found["json_part"]) == task["input"] == {"item": "piano", "count": 1}
+        assert found["value"] == task["input"] == {"item": "piano", "count": 1}
 
     play(part)
 
