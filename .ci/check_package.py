@@ -84,7 +84,7 @@ def use_servers(programs, home):
     shutil.copytree(ROOT / "tests", home / "tests")
     chosen = "plain_dramatiq and postgres or each_driver and postgres or lost_commits or notifications_alone"
     chosen += " or makes_one_and_stops or over_stdio or to_a_collector"
-    served = (f"tests/http/test_{name}.py" for name in ("command", "mcp", "observing"))
+    served = "tests/http/test_serve_command.py", "tests/http/test_observability.py", "tests/mcp"
     folders = "tests/dramatiq", "tests/conformance", "tests/postgres", *served
     run(programs / "python", "-m", "pytest", *folders, "-k", chosen, cwd=home)
 
