@@ -150,7 +150,7 @@ class LogWatcher:
                         return
                 try:
                     pause_s = max(min(self.database.refresh_interval_s(), due - steady()), 0)
-                    if self._listener.wait(pause_s, refresh=False):
+                    if self._listener.wait(pause_s):
                         due = 0
                     began, epoch = steady(), None if self.closed else self.database.refresh_epoch()
                     if not self.closed and (epoch != checked_epoch or began >= due):

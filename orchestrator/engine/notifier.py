@@ -41,19 +41,17 @@ class LogListener:
         if self._wake_ups.empty():
             self._wake_ups.put(None)
 
-    def wait(self, timeout_s: float | None = None, *, refresh: bool = True) -> bool:
+    def wait(self, timeout_s: float | None = None) -> bool:
         """Blocks until `wake` is called or the timeout passes, and returns whether it was woken.
 
-        The default timeout is the database's polling interval. After a timeout this polls the database for
-        changes and updates the change counter `database.epoch`, unless `refresh` is false.
+        The default timeout is the database's polling interval. After a timeout, call
+        `database.refresh_epoch` to learn whether another process has written.
         """
         try:
             self._wake_ups.get(
                 timeout=self._database.refresh_interval_s() if timeout_s is None else timeout_s
             )
         except queue.Empty:
-            if refresh:
-                self._database.refresh_epoch()
             return False
         return True
 
@@ -135,8 +133,8 @@ class RunNotifier(CommitHook):
         with listener.subscribed(["settled"]):
             while True:
                 try:
+                    listener.wait()
                     # With no waiter the database may have been closed, and a poll would open it again.
-                    listener.wait(refresh=False)
                     if self._waiters and (epoch := self._database.refresh_epoch()) != checked_epoch:
                         self._wake_settled()
                         checked_epoch = epoch

@@ -8,7 +8,7 @@ means the same.
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any, TypeAlias, get_args
 
 from pydantic import (
     AfterValidator,
@@ -17,14 +17,13 @@ from pydantic import (
     ConfigDict,
     Field,
     InstanceOf,
-    ValidationError,
     ValidationInfo,
     field_validator,
     model_validator,
 )
 
 from orchestrator import durations
-from orchestrator.errors import InvalidInput, did_you_mean, short_repr
+from orchestrator.errors import InvalidInput, did_you_mean
 from orchestrator.events.plan import BackoffKind, Plan, RetryPlan, WhenOpen
 from orchestrator.limits import MAX_COUNT, check_choice, check_int, check_name
 from orchestrator.saga.policy_parser import PolicyEntry, from_file, from_mapping
@@ -51,11 +50,14 @@ def _flag(text: str, info: ValidationInfo) -> bool:
     return _FLAGS[word if word in _FLAGS else check_choice(text, str(info.field_name), ("true", "false"))]
 
 
+def _one_of(choices: Any) -> BeforeValidator:
+    """Returns a validator for a `Literal` type that ignores case, and suggests the nearest choice."""
+    return BeforeValidator(lambda text, info: check_choice(text.lower(), info.field_name, get_args(choices)))
+
+
 # pydantic's own conversions would also accept `1_0` as a number, and `t` as a flag.
 _Count = Annotated[int, BeforeValidator(_count)]
 _Flag = Annotated[bool, BeforeValidator(_flag)]
-_Period = Annotated[float, Field(gt=0)]
-_LOWER_CASE = BeforeValidator(str.lower)
 
 
 class _SettingsModel(BaseModel):
@@ -94,11 +96,6 @@ class _SettingsModel(BaseModel):
             value = validate(_seconds(text, entry.key) if info.field_name in _DURATIONS else text)
         except InvalidInput as error:
             raise entry.refusal(str(error)) from None
-        except ValidationError as error:
-            problem = error.errors()[0]
-            expected = problem["msg"].removeprefix("Input should be ")
-            hint = did_you_mean(text.lower(), expected.split("'")[1::2])
-            raise entry.refusal(f"{entry.key} must be {expected}, not {short_repr(text)}.{hint}") from None
         if info.field_name == "max_delay" and info.data["initial_delay"] > value:
             raise entry.refusal("initial_delay is longer than max_delay.")
         return value
@@ -119,19 +116,19 @@ class _BreakerSettings(_SettingsModel):
     name: Annotated[str, AfterValidator(lambda name: check_name(name, "name"))] = ""
     enabled: _Flag = True
     failure_threshold: _Count = 1
-    recovery_timeout: _Period = 1
-    when_open: Annotated[WhenOpen, _LOWER_CASE] = "fail"
+    recovery_timeout: float = 1
+    when_open: Annotated[WhenOpen, _one_of(WhenOpen)] = "fail"
 
 
 class _ActionSettings(_SettingsModel):
     """This model lists a policy file's retry and timeout keys, which both steps and compensations have."""
 
     max_attempts: _Count = 1
-    backoff: Annotated[BackoffKind, _LOWER_CASE] = "exponential"
+    backoff: Annotated[BackoffKind, _one_of(BackoffKind)] = "exponential"
     initial_delay: float = 0
     max_delay: float = math.inf
     jitter: _Flag = True
-    timeout: _Period | None = None
+    timeout: float | None = None
 
     def sections(self, prefix: str = "") -> dict[str, dict[str, Any]]:
         """Returns the policy file's settings in two groups: "retry", and "action" for the timeout.
@@ -161,7 +158,7 @@ class _StepSettings(_ActionSettings):
 class _RunSettings(_StepSettings):
     """This model adds `run_timeout`, which is not allowed under a step's name in a policy file."""
 
-    run_timeout: _Period | None = None
+    run_timeout: float | None = None
 
     def scope(self) -> PolicyScope:
         scope = super().scope()
@@ -216,7 +213,9 @@ def _seconds(text: str, key: str) -> float | None:
     if text.lower() == "none" and key.removesuffix("_ms") in ("timeout", "run_timeout"):
         return None
     is_milliseconds = key.endswith("_ms") and not text[-1:].isalpha()
-    return durations.parse(text, key) / (1000 if is_milliseconds else 1)
+    seconds = durations.parse(text, key) / (1000 if is_milliseconds else 1)
+    # A delay may be 0, but a timeout may not.
+    return durations.seconds(seconds, key, zero="delay" in key)
 
 
 def _is_for_breaker(name: str, has_breaker: bool) -> bool:

@@ -199,7 +199,8 @@ class Worker:
         ):
             self._supervise()
             pause_s = poller.pause_s(database.refresh_interval_s())
-            self._listener.wait(self._loop_guard.pause_s(pause_s) if self._loop.is_used else pause_s)
+            if not self._listener.wait(self._loop_guard.pause_s(pause_s) if self._loop.is_used else pause_s):
+                database.refresh_epoch()
 
     def _poll(self) -> None:
         """Runs one transaction, and retries it while the database fails. Results are kept meanwhile."""
