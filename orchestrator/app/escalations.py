@@ -120,6 +120,8 @@ class ResolutionInput:
     despite_progress: bool = False
     # When many escalations are resolved, this has the expected version for each.
     versions: Mapping[EscalationKey, int] | None = None
+    # True if the operator gave no result at all, as opposed to the result null.
+    is_result_omitted: bool = False
 
 
 class _ResolveRequest(NamedTuple):
@@ -286,19 +288,27 @@ def _checked_request(
     command = ResolveEscalation(escalation, action, by, reason, None, version, delay_s)
     if stream.startswith(DECISION_PREFIX) and resolution.result is not None:
         command.result = arguments.choice(resolution.result, "The decision's choice")
-    encode = partial(_result_to_store, runtime, resolution.result) if action == "complete" else None
+    encode = partial(_result_to_store, runtime, resolution) if action == "complete" else None
     return _ResolveRequest(
         stream, command, runtime.requester.actor_for(by), resolution.despite_progress, encode
     )
 
 
-def _result_to_store(runtime: Runtime, result: Any, state: RunState, task: TaskState) -> Any:
+def _result_to_store(runtime: Runtime, resolution: ResolutionInput, state: RunState, task: TaskState) -> Any:
     """Encodes the result that an operator has supplied for an escalated task.
 
     Even a large result is never moved to a file, because this runs in a transaction, which cannot write
     files.
     """
-    stored = _encode_result(runtime, result, state, task)
+    plan, step = state.graph.plan, task.node.plan
+    is_unchecked = not step.remote and runtime.registry.program(plan.saga, plan.version) is None
+    if resolution.is_result_omitted and is_unchecked and task.role in ("do", "fallback"):
+        # Later steps would get null, and a stored result cannot be corrected.
+        raise InvalidInput(
+            f"Step {step.name!r} needs a result. Give --result (null is allowed), "
+            "or give --app so that the step's type can be checked."
+        )
+    stored = _encode_result(runtime, resolution.result, state, task)
     if task.role != "prepare" and names_in(stored):
         raise InvalidInput(f"An operator's result cannot have the key {KEY!r}. Give the artifact's content.")
     return stored

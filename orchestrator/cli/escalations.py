@@ -114,15 +114,20 @@ def resolve(
         value = flags.json_value(result, internal_api.max_value_bytes(app), "--result")
         operator = internal_api.default_actor(app) if by is None else by
         flags.check_despite_progress(despite_progress, expected_version)
-        resolution = ResolutionInput(action, operator, reason, value, expected_version, despite_progress)
+        resolution = ResolutionInput(
+            action,
+            operator,
+            reason,
+            value,
+            expected_version,
+            despite_progress,
+            is_result_omitted=result is None,
+        )
         ids = [internal_api.escalation_id(app, each) for each in named] or internal_api.escalation_ids(
             app, escalation_filter(saga, step, flags.labels(labels), error_type, None, MAX_PAGE)
         )
-        if action == "complete" and target is None and not as_json and any(map(internal_api.is_of_run, ids)):
-            terminal.print_note(
-                f"Without --app, the result{' (null, since there is no --result)' if result is None else ''} "
-                "is not checked against the step's type."
-            )
+        if result is not None and target is None and not as_json and any(map(internal_api.is_of_run, ids)):
+            terminal.print_note("Without --app, the result is not checked against the step's type.")
         if len(named) == 1 and not dry_run and rate is None:
             status = internal_api.resolve_one(app, ids[0], resolution)
             rendered = render_run(status) if isinstance(status, RunStatus) else render_decision(status)

@@ -120,8 +120,18 @@ def test_despite_progress_resolves_although_the_run_has_moved_on(cli, escalated)
     assert cli(*command, "--despite-progress", "--json").json()["status"] == "abandoned"
 
 
-def test_completing_a_step_without_a_result_says_that_null_is_stored(cli):
+def test_a_step_whose_type_is_unknown_is_completed_only_with_a_result(cli):
+    saga = one_step(declined, on_failure="escalate")
+    undone = one_step(lambda ctx: 1, name="undone")
+    undone.step(lambda ctx: 2, name="second").compensate(lambda ctx, result: declined(ctx))
+    undone.step(declined)
     with Orchestrator() as app:
-        drained(app, one_step(declined, on_failure="escalate"), id="r")
+        run, compensation = drained(app, saga, id="r"), drained(app, undone, id="c")
+        complete = "complete", "--reason", "by hand"
 
-    assert "null, since there is no --result" in cli("resolve", "r", "complete", "--reason", "by hand").err
+        cli("resolve", "r", *complete).refused(2, "needs a result", "--result")
+        assert run.status().status == "escalated"
+        assert cli("resolve", "r", *complete, "--result", "null").code == 0
+        assert cli("resolve", "c", *complete).code == 0
+
+        assert (run.status().status, compensation.status().status) == ("completed", "compensated")
