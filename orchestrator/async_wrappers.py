@@ -1,7 +1,8 @@
 """This module makes the async counterparts of blocking methods, so that each method is written only once.
 
-A short method is plain blocking code, which `awaitable` moves to a thread. A method that waits is a
-generator, which `block_on` runs for blocking callers and `await_on` for async callers.
+A short method is plain blocking code, which `awaitable` moves to a thread, or runs on the event loop in a
+greenlet. A method that waits is a generator, which `block_on` runs for blocking callers and `await_on` for
+async callers.
 """
 
 import asyncio
@@ -10,10 +11,12 @@ import threading
 from collections.abc import Callable, Coroutine, Generator
 from concurrent.futures import Future
 from contextlib import suppress
+from contextvars import ContextVar
 from functools import partial, wraps
 from typing import Any, ParamSpec, TypeVar
 
-from sqlalchemy.util import greenlet_spawn
+from greenlet import getcurrent
+from sqlalchemy.util import await_, greenlet_spawn
 
 from orchestrator import current_attempt
 from orchestrator.clock import steady
@@ -30,11 +33,18 @@ _SHORTEST_POLL_S = 0.001
 _LONGEST_POLL_S = 0.1
 
 
-def awaitable(method: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
+# The greenlet in which a blocking method is running on the event loop.
+_greenlet_on_loop: ContextVar[object] = ContextVar("greenlet_on_loop", default=None)
+
+
+def awaitable(method: Callable[P, T], *, on_loop: bool = False) -> Callable[P, Coroutine[Any, Any, T]]:
     """Returns the async version of a short blocking method.
 
     That version runs the method in a thread. If the method is given an async database session as `session`,
     it runs on that session's event loop instead, in a greenlet.
+
+    Pass `on_loop` for a method that blocks only in the group commit and through `off_event_loop`. Outside a
+    step it too runs in a greenlet, so that no pool of threads limits the number of callers.
     """
 
     @wraps(method)
@@ -44,12 +54,31 @@ def awaitable(method: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
             return await run_sync(lambda inner: call(*args, **kwargs | {"session": inner}))  # type: ignore[no-any-return]
         if is_async_session(kwargs.get("session")):
             return await greenlet_spawn(partial(method, *args, **kwargs))
-        work, attempt = partial(asyncio.to_thread, method, *args, **kwargs), current_attempt.current.get()
+        attempt = current_attempt.current.get()
+        if on_loop and attempt is None and kwargs.get("session") is None:
+            return await greenlet_spawn(_run_on_loop, partial(method, *args, **kwargs))
+        work = partial(asyncio.to_thread, method, *args, **kwargs)
         return await (work() if attempt is None else attempt._run_shielded(work))
 
     counterpart.__name__ = f"a{method.__name__}"
     counterpart.__qualname__ = method.__qualname__.removesuffix(method.__name__) + counterpart.__name__
     return counterpart
+
+
+def is_on_event_loop() -> bool:
+    """Returns whether the caller is a blocking method that runs on the event loop, and so must not block."""
+    running = _greenlet_on_loop.get()
+    return running is not None and running is getcurrent()
+
+
+def off_event_loop(blocking: Callable[[], T]) -> T:
+    """Calls a blocking function. If the caller runs on the event loop, a thread makes the call."""
+    return await_(asyncio.to_thread(blocking)) if is_on_event_loop() else blocking()
+
+
+def sleep(seconds: float) -> None:
+    """Pauses a blocking method that runs on the event loop, and lets the loop do other work meanwhile."""
+    await_(asyncio.sleep(seconds))
 
 
 def is_async_session(session: object) -> bool:
@@ -124,6 +153,14 @@ def polling(
         pause_s = min(max((steady() - began) / 10, _SHORTEST_POLL_S), _LONGEST_POLL_S)
         yield Future(), pause_s if left_s is None else min(pause_s, left_s)
     return found
+
+
+def _run_on_loop(call: Callable[[], T]) -> T:
+    token = _greenlet_on_loop.set(getcurrent())
+    try:
+        return call()
+    finally:
+        _greenlet_on_loop.reset(token)
 
 
 def _advance(waiting: Waiting[T]) -> tuple[Future[Any], float | None] | StopIteration:

@@ -9,6 +9,7 @@ from orchestrator.saga.compiler import standalone_task
 from orchestrator.scheduling import claim
 from orchestrator.scheduling.claim import Claimant
 from orchestrator.store import heartbeats
+from orchestrator.store.sqlite.connection import SqliteConnection
 from orchestrator.store.statement_builders import Statement
 
 # Index entries are counted whether or not their rows are dead.
@@ -22,7 +23,7 @@ READ = Statement(
 
 def work_of(connection, action):
     """SQLite's instructions, or the rows and index entries that PostgreSQL reads."""
-    if connection.is_only_writer:
+    if isinstance(connection, SqliteConnection):
         steps = []
         connection.raw.set_progress_handler(lambda: steps.append(1), 1)
         action()

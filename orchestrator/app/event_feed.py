@@ -141,7 +141,7 @@ class LogWatcher:
 
     def _watch(self) -> None:
         checked_epoch, due, needed_at = None, 0.0, steady()
-        with self._listener.subscribed(["work", "settled"]):
+        with self._listener.subscribed(["ready", "work", "settled"]):
             while True:
                 with self._lock:
                     needed_at = steady() if any(self._waiting.values()) else needed_at

@@ -255,9 +255,9 @@ class Orchestrator:
         """Returns the schedules that any application has recorded in this database."""
         return self._runtime.read(lambda connection, _: non_run_streams.schedules(connection))
 
-    astart = awaitable(start)
+    astart = awaitable(start, on_loop=True)
     astart_many = awaitable(start_many)
-    aenqueue = awaitable(enqueue)
+    aenqueue = awaitable(enqueue, on_loop=True)
     aschedule = awaitable(schedule)
     aunschedule = awaitable(unschedule)
     aschedules = awaitable(schedules)

@@ -170,8 +170,8 @@ class Run:
         return Run(self._runtime, *start.prepare_rerun(self._runtime, self.id, id).start())
 
     aallowed_actions = awaitable(allowed_actions)
-    acancel = awaitable(cancel)
-    asignal = awaitable(signal)
+    acancel = awaitable(cancel, on_loop=True)
+    asignal = awaitable(signal, on_loop=True)
     arerun = awaitable(rerun)
 
     # History

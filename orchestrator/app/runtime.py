@@ -33,9 +33,9 @@ from orchestrator.saga.view import View
 from orchestrator.store.archive_and_artifacts import FolderName, Folders, Storage
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import Database
+from orchestrator.thread_pool import ThreadPool
 from orchestrator.worker.config import AppConfig
 from orchestrator.worker.middleware_and_lifespan import Lifespan, Middleware
-from orchestrator.worker.threads import ThreadPool
 
 if TYPE_CHECKING:
     from orchestrator.worker.dramatiq.middleware import BrokerBinding
@@ -210,13 +210,14 @@ class Runtime:
 
         The engine calls `declare` in its first write, to save the application's queue settings and the like.
         """
-        engine, options = Engine(database, owned_resources.settle_or_defer), self._options
+        threads, options = ThreadPool(), self._options
+        engine = Engine(database, owned_resources.settle_or_defer, threads)
         engine.cache.pending_declarations = declare
         self._config = AppConfig(
             engine,
             Storage(database, options.folders),
             self._enforce_retention,
-            ThreadPool(),
+            threads,
             self.registry,
             deps=options.deps,
             lifespan=options.lifespan,

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar, get_args
 
 from orchestrator import current_attempt
 from orchestrator.app.runtime import Runtime
+from orchestrator.async_wrappers import off_event_loop
 from orchestrator.clock import now_us
 from orchestrator.current_attempt import CallArguments, NestedRequest
 from orchestrator.durations import Duration, seconds
@@ -132,9 +133,8 @@ class PreparedStarts(NamedTuple):
                 return self._commit_with(
                     partial(runtime.engine.commit, lock_wait_s=_GROUP_COMMIT_WAIT_S), None
                 )
-        started = self._commit_with(
-            ExternalTransaction(runtime.engine, session, graph, runtime.actor).commit, session
-        )
+        commit = ExternalTransaction(runtime.engine, session, graph, runtime.actor).commit
+        started = off_event_loop(partial(self._commit_with, commit, session))
         roots = [graph.nodes[name] for name in graph.roots]
         orm_session.after_commit(
             session, runtime.wake_workers, {node.actions[node.first_role].lane for node in roots}
@@ -162,10 +162,11 @@ class PreparedStarts(NamedTuple):
                 transaction.unload()
             chunk = self.new[offset : offset + _CHUNK]
             # Starting a run that exists changes nothing, so it needs no lock.
-            transaction.load([run.stream for run in chunk if run.may_exist], lock=False)
-            if any(run.may_exist and transaction.peek(run.stream) for run in chunk):
-                transaction.connection.make_reads_durable()
-            if transaction.queues.snapshot.settings.any_max_depth and (
+            if may_exist := [run.stream for run in chunk if run.may_exist]:
+                transaction.runs.load_unless_new(may_exist)
+                if any(map(transaction.peek, may_exist)):
+                    transaction.connection.make_reads_durable()
+            if transaction.queues.settings.any_max_depth and (
                 absent := {run.stream for run in chunk if not transaction.peek(run.stream)}
             ):
                 queues.check_depth(transaction, graph, len(absent), lock=lock_queues)

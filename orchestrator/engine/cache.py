@@ -1,14 +1,15 @@
 """This module keeps runs in memory, so that a run's events need not be replayed for every command.
 
 A `Stream` is one run in memory. Between transactions it lies in the `ProcessCache`. A transaction's
-`LoadedRuns` takes it out, locks it and applies any newer events. The stream goes back only after the commit,
-so a rollback leaves nothing stale in the cache.
+`LoadedRuns` takes it out. It then either assumes that the stream is current, which the commit checks, or
+locks it and applies any newer events. A changed stream goes back only after the commit, so a rollback leaves
+nothing uncommitted in the cache.
 """
 
 import logging
 import sys
 import threading
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -17,7 +18,7 @@ from typing import Any
 
 from orchestrator.clock import steady
 from orchestrator.engine.projector import status_of_state
-from orchestrator.engine.running_task_cache import TaskCache
+from orchestrator.engine.running_task_cache import DeadEntries, TaskCache
 from orchestrator.errors import LeaseLost
 from orchestrator.events.decoding import Unreadable, decode, misplaced
 from orchestrator.events.envelope import RUN_PREFIX, Record
@@ -32,8 +33,9 @@ from orchestrator.rules.circuit_breaker import ClaimOutcome
 from orchestrator.rules.state import RunState, TaskState
 from orchestrator.rules.state_machine import evolve
 from orchestrator.store import log_scans
-from orchestrator.store.connection import Connection
+from orchestrator.store.connection import Connection, Row
 from orchestrator.store.database import Busy
+from orchestrator.store.statement_builders import PROVISIONAL_ORIGIN
 
 logger = logging.getLogger("orchestrator")
 
@@ -42,6 +44,8 @@ _MAX_CACHED_BYTES = 16 * 1024 * 1024
 _LARGE_BYTES = 1024 * 1024
 _MAX_LARGE_BYTES = 256 * 1024 * 1024
 _LARGE_IDLE_S = 60
+# A stream above this size is always locked first. A wrong assumption would mean replaying it.
+_MAX_ASSUMED_BYTES = 256 * 1024
 # Estimates of the memory that the Python objects of a run and of an event take, on top of the events' data.
 _BYTES_PER_RUN = 3_500
 BYTES_PER_EVENT = 150
@@ -60,7 +64,7 @@ class Stream:
     """A `Stream` holds one run in memory: its state, and the changes that have yet to be projected."""
 
     __slots__ = (
-        *("changed_tasks", "ended_as", "epoch", "hash", "id", "is_new", "origin"),
+        *("changed_tasks", "ended_as", "epoch", "hash", "id", "is_contended", "is_new", "origin"),
         *("root", "root_origin", "run_changed", "size_bytes", "state"),
     )
 
@@ -77,6 +81,8 @@ class Stream:
         self.size_bytes = _BYTES_PER_RUN
         # The value of the database's change counter at which `state` was known to be the latest.
         self.epoch = -1
+        # When this stream was last checked, another transaction had locked or changed it.
+        self.is_contended = False
         # The rest describes the events that have not been projected yet. See `projector.RunChange`.
         self.is_new = False
         self.run_changed = False
@@ -156,6 +162,11 @@ class StreamCache:
         stream = self._streams.get(stream_id)
         return stream.state if stream is not None and stream.epoch == epoch else None
 
+    def peek(self, stream_id: str) -> Stream | None:
+        """Returns a cached stream, which stays in the cache and must not be changed."""
+        stream = self._streams.get(stream_id)
+        return self._large[stream_id][0] if stream is None and stream_id in self._large else stream
+
     def take(self, stream_id: str) -> Stream | None:
         """Removes a stream from the cache and returns it, so that a transaction can change it."""
         stream = self._streams.pop(stream_id, None)
@@ -171,6 +182,9 @@ class StreamCache:
         The given streams stay whatever their size, so that no run is replayed at every command.
         """
         for stream in streams:
+            # Two overlapping transactions can each have a copy of a run.
+            if (other := self.take(stream.id)) and other.state.version > stream.state.version:
+                stream = other
             if stream.size_bytes > _LARGE_BYTES:
                 self._large[stream.id] = stream, steady()
             else:
@@ -247,6 +261,7 @@ class ProcessCache:
     queue_snapshot: QueueSnapshot | None = None
     # A transaction takes this out, and puts it back once it has committed.
     tasks: TaskCache | None = None
+    dead_entries: DeadEntries = field(default_factory=DeadEntries)
     lease_check: LeaseCheck | None = None
     key_history: KeyHistory = field(default_factory=KeyHistory)
     # The counters with which `BacklogAssigner` gives tasks to workers in turn.
@@ -264,6 +279,27 @@ class ProcessCache:
             self.logged_errors.add(message)
             logger.error("%s", message)
 
+    def catch_up(self, heads: dict[str, int], rows: list[Row]) -> None:
+        """Applies events that were read without a lock, and caches the runs that they belong to.
+
+        `heads` has the version after which each run's events were read. A run is left out if the cache no
+        longer has it at that version, or if replaying it would need the database.
+        """
+        caught_up, by_stream = [], defaultdict(list)
+        for record in map(Record._make, rows):
+            by_stream[record.stream].append(record)
+        for stream_id, records in by_stream.items():
+            cached = self.streams.peek(stream_id)
+            if (cached.state.version if cached else 0) == heads[stream_id]:
+                stream = self.streams.take(stream_id)
+                with suppress(Unreadable):
+                    for record in records:
+                        stream = apply_record(self.plans.cached, stream, record)
+                    if stream is not None and stream_id not in self.unreadable_trees:
+                        stream.epoch = -1
+                        caught_up.append(stream)
+        self.streams.put(caught_up)
+
     def reset(self, generation: int) -> None:
         """Drops the cached data that the database may have lost in a failover or a restore."""
         self.generation, self.streams, self.recorded_plans = generation, StreamCache(), set()
@@ -274,7 +310,8 @@ class LoadedRuns:
     """`LoadedRuns` holds the runs that one transaction has read, and knows which of them it has locked.
 
     A root run and all its descendants share one lock, so a transaction that may change one of them may change
-    them all. On SQLite the transaction has the whole database to itself, and takes no locks.
+    them all. A run that the transaction assumes to be current counts as locked, because checking that
+    assumption takes the lock.
     """
 
     def __init__(self, connection: Connection, cache: ProcessCache, epoch: int) -> None:
@@ -284,6 +321,9 @@ class LoadedRuns:
         self.streams: dict[str, Stream] = {}
         # The streams that were read without getting their lock. They must not be changed.
         self.unlocked: set[str] = set()
+        # The hash of the latest event of each cached stream, as it was when this transaction took the stream.
+        self._heads_when_taken: dict[str, bytes] = {}
+        self._generation = cache.generation
         self._locked_roots: set[str] = set()
         self._read_errors: dict[str, Unreadable] = {}
         self._now_us: int | None = None
@@ -307,23 +347,37 @@ class LoadedRuns:
 
         The clock is refreshed, so that `now_us` is later than anything that the lock's last holder wrote.
         """
-        if not self.connection.is_only_writer:
-            self.refresh_clock()
+        self.refresh_clock()
         return self.connection.try_lock(name)
 
-    def load(self, stream_ids: Iterable[str], lock: bool) -> None:
+    def load(self, stream_ids: Iterable[str], lock: bool, *, are_current: bool | None = None) -> None:
         """Brings these runs and their root runs up to date in memory.
 
         With `lock`, it also locks the runs that no other transaction has locked. This takes at most one round
-        trip, or two for a child run that is new to this process.
+        trip, or two for a child run that is new to this process. It takes none if the transaction is
+        optimistic, and all the runs are cached and probably current. A caller that knows better whether they
+        are passes `are_current`.
         """
-        if children := self._fetch([*stream_ids], lock):
-            self._fetch([name for child in children for name in (child.root, child.id)], lock)
+        if children := self._fetch([*stream_ids], lock, are_current):
+            self._fetch([name for child in children for name in (child.root, child.id)], lock, False)
             for child in children:
                 if root := self.streams.get(child.root):
                     child.root_origin = root.origin
                 else:
                     self._mark_unreadable(child.id, Unreadable(f"The root of {child.id!r} cannot be read."))
+
+    def load_unless_new(self, stream_ids: list[str]) -> None:
+        """Loads, without locking, those of these runs that exist. Most callers are about to start them.
+
+        An optimistic transaction assumes that none of them exists, unless it knows better.
+        """
+        cache = self.cache
+        if self.connection.is_optimistic and not any(
+            each in self.streams or each in cache.streams or each in cache.unreadable for each in stream_ids
+        ):
+            self.connection.assume(-1).heads.update(dict.fromkeys(stream_ids, b""))
+        else:
+            self.load(stream_ids, lock=False)
 
     def get(self, stream_id: str, lock: bool) -> Stream:
         """Loads a run and returns it, locked if `lock` is true.
@@ -358,42 +412,89 @@ class LoadedRuns:
 
     def return_to_cache(self) -> None:
         """Caches the runs that may still get commands. Call it only once the transaction has committed."""
-        streams = [
-            stream
-            for stream in self.streams.values()
-            if (state := stream.state).ended_us is None or state.open or state.children
-        ]
-        for stream in streams:
-            stream.epoch = self.epoch
+        cached, streams = self.cache.streams, []
+        if self.cache.generation != self._generation:
+            return
+        for stream in self.streams.values():
+            state = stream.state
+            # A new run's position is unknown if the answer to its commit was lost.
+            if (
+                state.ended_us is None or state.open or state.children
+            ) and stream.origin < PROVISIONAL_ORIGIN:
+                stream.epoch = self.epoch
+                streams.append(stream)
+            else:
+                cached.take(stream.id)
         if streams:
-            self.cache.streams.put(streams)
+            cached.put(streams)
 
-    def _fetch(self, pending: list[str], lock: bool) -> list[Stream]:
+    def return_unchanged_to_cache(self) -> None:
+        """Puts back the cached runs that this transaction has not changed, after its assumptions have failed.
+
+        One of them may be the stale one, so they will all be read again before they are used.
+        """
+        heads = self._heads_when_taken
+        unchanged = [each for each in self.streams.values() if heads.get(each.id) == each.hash]
+        for stream in unchanged:
+            stream.epoch, stream.is_contended = -1, True
+        if self.cache.generation == self._generation:
+            self.cache.streams.put(unchanged)
+
+    def _fetch(self, pending: list[str], lock: bool, are_current: bool | None) -> list[Stream]:
         """Reads and applies the new events of the runs in `pending`, and of their root runs where known.
 
         Only a cached child run knows its root in advance. Returns the other child runs, whose roots the
         caller must fetch next.
         """
-        streams, cache, is_only_writer = self.streams, self.cache, self.connection.is_only_writer
+        streams, take, connection = self.streams, self.cache.streams.take, self.connection
         known_versions: dict[str, int] = {}
+        may_assume = lock and connection.is_optimistic and (are_current or not connection.has_begun)
+        may_assume = may_assume and are_current is not False
         for stream_id in pending:
             if stream_id not in streams:
-                stream = cache.streams.take(stream_id)
-                if stream is None:
-                    known_versions[stream_id] = 0
+                if (stream := take(stream_id)) is None:
+                    known_versions[stream_id], may_assume = 0, False
                     continue
-                streams[stream_id] = stream
-                if stream.epoch != self.epoch or not is_only_writer:
-                    known_versions[stream_id] = stream.state.version
+                streams[stream_id], known_versions[stream_id] = stream, stream.state.version
+                self._heads_when_taken[stream_id] = stream.hash
+                if stream.size_bytes > _MAX_ASSUMED_BYTES:
+                    may_assume = connection.is_optimistic = False
+                may_assume = may_assume and self._may_assume(stream, bool(are_current))
                 if stream.root_origin:
                     pending.append(stream.root)
             elif lock and stream_id in self.unlocked:
-                known_versions[stream_id] = streams[stream_id].state.version
+                known_versions[stream_id], may_assume = streams[stream_id].state.version, False
         if not known_versions:
             return []
-        roots = (
-            {self._root_of(stream_id) for stream_id in known_versions} if lock and not is_only_writer else ()
-        )
+        if may_assume:
+            self._assume_current([streams[stream_id] for stream_id in known_versions])
+            return []
+        return self._read(known_versions, lock)
+
+    def _may_assume(self, stream: Stream, is_likely_current: bool) -> bool:
+        """Returns whether a cached run is likely enough to be current for a transaction to assume that it is.
+
+        That is so if a single worker is running all its open tasks. It is also so if no other process seems
+        to have written since the run was cached, unless several workers are running its tasks.
+        """
+        if stream.is_contended or (stream.root != stream.id and not stream.root_origin):
+            return False
+        owners = {task.owner if task.phase == "running" else None for task in stream.state.open.values()}
+        if len(owners) == 1 and None not in owners:
+            return True
+        return (is_likely_current or stream.epoch == self.epoch) and len(owners - {None}) <= 1
+
+    def _assume_current(self, streams: list[Stream]) -> None:
+        assumptions = self.connection.assume(min(stream.epoch for stream in streams))
+        roots = {stream.root for stream in streams}
+        assumptions.heads.update({stream.id: stream.hash for stream in streams})
+        assumptions.locks |= roots - self._locked_roots
+        self._locked_roots |= roots
+
+    def _read(self, known_versions: dict[str, int], lock: bool) -> list[Stream]:
+        """Reads and applies the events after the known versions. Returns the child runs of unknown roots."""
+        streams, cache = self.streams, self.cache
+        roots = {self._root_of(stream_id) for stream_id in known_versions} if lock else ()
         rows, locked = self.connection.lock_and_read(known_versions, lock=roots)
         graph_of = cache.plans.lookup_with_connection(self.connection)
         for record in map(Record._make, rows):
@@ -404,15 +505,24 @@ class LoadedRuns:
                     streams[record.stream] = apply_record(graph_of, streams.get(record.stream), record)
                 except Unreadable as error:
                     self._mark_unreadable(record.stream, error)
-        if not is_only_writer:
-            self._locked_roots.update(locked)
-            self.unlocked.update(known_versions)
-            self.unlocked.difference_update(
-                each for each in known_versions if self._root_of(each) in self._locked_roots
-            )
-            self.refresh_clock()
-        found = filter(None, map(streams.get, known_versions))
-        return [stream for stream in found if stream.root != stream.id and not stream.root_origin]
+        self._locked_roots.update(locked)
+        self.refresh_clock()
+        children = []
+        for stream_id, version in known_versions.items():
+            is_locked = self._root_of(stream_id) in self._locked_roots
+            if is_locked:
+                self.unlocked.discard(stream_id)
+            else:
+                self.unlocked.add(stream_id)
+            if (stream := streams.get(stream_id)) is None:
+                continue
+            if stream.root != stream_id and not stream.root_origin:
+                children.append(stream)
+            if version:
+                stream.is_contended = stream.state.version > version or (lock and not is_locked)
+            if stream.size_bytes > _MAX_ASSUMED_BYTES:
+                self.connection.is_optimistic = False
+        return children
 
     def _root_of(self, stream_id: str) -> str:
         stream = self.streams.get(stream_id)

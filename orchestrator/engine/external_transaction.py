@@ -54,13 +54,13 @@ class ExternalTransaction:
 
     def _run(self, work: Callable[[Transaction], T], connection: Connection) -> T:
         # We never learn whether this transaction commits, so it gets a cache that is thrown away.
-        shared = self._engine.cache
+        shared, has_many_writers = self._engine.cache, self._engine.database.has_many_writers
         cache = ProcessCache(plans=shared.plans, round_robin=shared.round_robin, depths=shared.depths)
         if graph := self._graph:
             cache.plans.remember(graph)
-            if not connection.is_only_writer and self._record_plan_separately(connection, graph):
+            if has_many_writers and self._record_plan_separately(connection, graph):
                 cache.recorded_plans.add(graph.digest)
-        if connection.is_only_writer:
+        if not has_many_writers:
             cache.pending_declarations = shared.pending_declarations
         _, result = run_transaction(work, connection, cache, self._engine.settle_ownership)
         return result

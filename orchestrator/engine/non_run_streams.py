@@ -64,7 +64,7 @@ class Registers:
         This transaction must have no events for the stream that it has yet to write to the database.
         """
         rows, locked = self._connection.lock_and_read({stream: 0}, lock=[stream])
-        if not self._connection.is_only_writer and self._note_locks([stream], locked):
+        if self._note_locks([stream], locked):
             raise _busy(stream)
         records = list(map(Record._make, rows))
         self._heads[stream] = head_of(records[-1] if records else None)
@@ -115,11 +115,10 @@ class Registers:
 
     def _try_lock_all(self, streams: Collection[str]) -> str | None:
         """Locks these streams. Returns the first stream that is locked elsewhere, or None on success."""
-        connection = self._connection
-        wanted = [] if connection.is_only_writer else [each for each in streams if each not in self._locked]
+        wanted = [each for each in streams if each not in self._locked]
         if not wanted:
             return None
-        _, locked = connection.lock_and_read({}, lock=wanted)
+        _, locked = self._connection.lock_and_read({}, lock=wanted)
         return self._note_locks(wanted, locked)
 
     def _note_locks(self, wanted: list[str], locked: Collection[str]) -> str | None:

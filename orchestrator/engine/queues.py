@@ -41,7 +41,7 @@ def check_depth(transaction: Transaction, graph: Graph, runs: int, *, lock: bool
     Pass `lock=False` in a caller's own transaction, where a lock would block all other starts until it ended.
     """
     for name, tasks_per_run in Counter(graph.nodes[root].plan.do.queue for root in graph.roots).items():
-        if max_depth := transaction.queues.snapshot.settings[name].settings.max_depth:
+        if max_depth := transaction.queues.settings[name].settings.max_depth:
             if lock and not transaction.runs.try_lock(f"depth:{name}"):
                 raise Busy(f"Queue {name!r} is held by another transaction.")
             # The queue must still be under its limit when the last of the runs starts.

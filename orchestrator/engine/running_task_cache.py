@@ -25,10 +25,9 @@ from orchestrator.limits import MAX_POSITION
 from orchestrator.queries import ready_tasks
 from orchestrator.queries.index_scan_bounds import (
     FRONT,
-    IndexCensus,
     IndexEntry,
     IndexFloors,
-    count_entries_later,
+    count_entries_after_commit,
 )
 from orchestrator.rules.lanes import read_lane
 from orchestrator.rules.state import DEADLINE_TASK
@@ -104,6 +103,41 @@ _ONE_TASK = Query(
 )
 
 
+class DeadEntries:
+    """`DeadEntries` keeps a recent count of the entries that PostgreSQL has left in the task indexes."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._transactions_until_count = COUNT_EVERY
+        self._counted_at = 0.0
+
+    @property
+    def are_many(self) -> bool:
+        """Whether searches should skip the dead entries, by beginning at the floors of a `TaskCache`."""
+        return self.count >= MANY_DEAD
+
+    def count_if_due(self, connection: Connection) -> Callable[[], None] | None:
+        """Queues a count if one is due, and returns the function that records it after the commit.
+
+        Call this once in each transaction that searches the task indexes.
+        """
+        self._transactions_until_count -= 1
+        # Counting many dead entries is slow too.
+        if self._transactions_until_count > 0 or (self.are_many and steady() - self._counted_at < KEPT_S):
+            return None
+        self._transactions_until_count, self._counted_at = COUNT_EVERY, steady()
+        if (counted := count_entries_after_commit(connection)) is None:
+            return None
+
+        def record() -> None:
+            if census := counted():
+                self.count = census.dead
+                # A count reads the live entries too, so it is made less often when there are many.
+                self._transactions_until_count = max(COUNT_EVERY, census.live)
+
+        return record
+
+
 class TaskCache:
     """A `TaskCache` holds what a process needs to know about open tasks in order to claim more.
 
@@ -112,7 +146,7 @@ class TaskCache:
     dropped if that transaction is rolled back.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, dead_entries: DeadEntries) -> None:
         self.floors: IndexFloors | None = None
         # The number of slots in use, by queue and by (queue, key).
         self.running_by_queue = Counter[str]()
@@ -126,33 +160,16 @@ class TaskCache:
         self._full_keys: dict[str, tuple[int, dict[str, FullKeys]]] = {}
         self._unseen: _Unseen = [(0, MAX_POSITION)]
         self._kept_until = 0.0
-        self._dead_entries = 0
-        self._transactions_until_count = COUNT_EVERY
-        self._pending_census: Callable[[], IndexCensus] | None = None
+        self._dead_entries = dead_entries
 
     @property
     def next_hold_end_us(self) -> int | None:
         """When the next `RetryAfter` pause of a queue or a fairness key ends."""
         return self._hold_ends[0][0] if self._hold_ends else None
 
-    def has_many_dead_entries(self, connection: Connection) -> bool:
-        """Returns whether the task indexes have so many dead entries that searches should skip past them.
-
-        `floors` then says where to begin. Call this at most once in a transaction.
-        """
-        if self._pending_census is not None:
-            census, self._pending_census = self._pending_census(), None
-            self._dead_entries = census.dead
-            # A count reads the live entries too, so it is made less often when there are many.
-            self._transactions_until_count = max(COUNT_EVERY, census.live)
-        self._transactions_until_count -= 1
-        if self._transactions_until_count <= 0 and self._dead_entries < MANY_DEAD:
-            self._pending_census = count_entries_later(connection)
-        return self._dead_entries >= MANY_DEAD
-
     def refresh(self, connection: Connection, now_us: int) -> bool:
         """Brings the cache up to date, and returns whether any task may have changed since the last call."""
-        is_kept = steady() < self._kept_until and (self.floors is not None or self._dead_entries < MANY_DEAD)
+        is_kept = steady() < self._kept_until and (self.floors is not None) == self._dead_entries.are_many
         has_changed = self._follow_log(connection) if is_kept else None
         if has_changed is None:
             self._read_tables(connection, now_us)
@@ -181,11 +198,7 @@ class TaskCache:
 
     def _read_tables(self, connection: Connection, now_us: int) -> None:
         """Fills the cache from the tables, and decides whether the next refresh reads only new events."""
-        if self.floors is not None:
-            census = count_entries_later(connection)
-            connection.wait()
-            self._dead_entries = census().dead
-        needs_floors = self._dead_entries >= MANY_DEAD
+        needs_floors = self._dead_entries.are_many
         is_kept = needs_floors or self._running_count + len(self.holds) >= MANY_TASKS
         if is_kept:
             # This comes before the tables are read, so that no change falls between the two.
@@ -209,7 +222,7 @@ class TaskCache:
         """
         # The search for new floors goes first. A task that appears below them later has an event to read.
         raise_floors = self.floors.advance_later(connection) if self.floors else None
-        max_events = _FEW_EVENTS + self._running_count + len(self.holds) + self._dead_entries
+        max_events = _FEW_EVENTS + self._running_count + len(self.holds) + self._dead_entries.count
         changes = _read_changes(connection, self._unseen, max_events)
         if changes is None:
             return None
@@ -358,7 +371,7 @@ def _read_changes(connection: Connection, unseen: _Unseen, max_events: int) -> _
         return None
     changes = _TaskChanges({}, set(), set(), [])
     for (low, high), events in zip(unseen, pages, strict=True):
-        changes.unseen.extend(_still_unseen(connection, low, high, [event.position for event in events]))
+        changes.unseen.extend(_still_unseen(low, high, [event.position for event in events]))
         for event in events:
             if not event.stream.startswith(RUN_PREFIX):
                 continue
@@ -381,7 +394,7 @@ def _skip_committed(connection: Connection, unseen: _Unseen) -> _Unseen:
     return [
         gap
         for (low, high), rows in zip(unseen, results, strict=True)
-        for gap in _still_unseen(connection, low, high, [position for (position,) in rows])
+        for gap in _still_unseen(low, high, [position for (position,) in rows])
     ]
 
 
@@ -400,11 +413,7 @@ def _drop_dead_gaps(connection: Connection, unseen: _Unseen) -> _Unseen:
     return [gap for gap in unseen if first_events.get(gap, True)]
 
 
-def _still_unseen(connection: Connection, low: int, high: int, seen: list[int]) -> _Unseen:
-    """Returns the gaps that the `seen` log positions leave in the range (low, high].
-
-    On SQLite events commit in order, so only the last gap can still be filled, and only it is returned.
-    """
+def _still_unseen(low: int, high: int, seen: list[int]) -> _Unseen:
+    """Returns the gaps that the `seen` log positions leave in the range (low, high]."""
     bounds = zip([low, *seen], [*(position - 1 for position in seen), high], strict=True)
-    gaps = [(start, end) for start, end in bounds if start < end]
-    return gaps[-1:] if connection.is_only_writer else gaps
+    return [(start, end) for start, end in bounds if start < end]

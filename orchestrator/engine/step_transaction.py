@@ -112,7 +112,6 @@ class StepTransactions:
             round_robin=shared.round_robin,
         )
         self._cache_lock = threading.Lock()
-        self._epoch = 0
 
     def commit(
         self, claim: StepClaim, actor: str, name: str, work: Callable[[Session], StoreCheckpoint]
@@ -216,7 +215,5 @@ class StepTransactions:
 
         if self._database.generation != self._cache.generation:
             self._cache.reset(self._database.generation)
-        # A new epoch each time makes the transaction check every cached run for newer events.
-        self._epoch += 1
-        transaction, _ = run_transaction(store, connection, self._cache, self._settle_ownership, self._epoch)
+        transaction, _ = run_transaction(store, connection, self._cache, self._settle_ownership)
         return transaction

@@ -1,12 +1,12 @@
 """This module carries a command through one transaction: load the run, decide, append events, project them.
 
-Every command on a run goes through `run_transaction`. The group commit, a caller's own session and a step's
-`ctx.transaction` differ only in the connection and the cache that they pass to it.
+Every command on a run goes through `Transaction.run`. The group commit, a caller's own session and a step's
+`ctx.transaction` differ only in the connection and the cache that they give it.
 """
 
 import os
 from collections.abc import Callable, Iterable
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, TypeVar
 
 from orchestrator.durations import micros
@@ -15,12 +15,15 @@ from orchestrator.engine.cache import BYTES_PER_EVENT, LoadedRuns, ProcessCache,
 from orchestrator.engine.circuit_breakers import Breakers
 from orchestrator.engine.non_run_streams import Registers
 from orchestrator.engine.projector import project, status_of_state
-from orchestrator.engine.running_task_cache import TaskCache
+from orchestrator.engine.transaction_queues import TransactionQueues
 from orchestrator.errors import Conflict
 from orchestrator.events.envelope import DECISION_PREFIX, PLAN_PREFIX, RUN_PREFIX, NewRecord, new_record
 from orchestrator.events.types import (
+    Checkpointed,
     Payload,
     PlanRecorded,
+    RunEnded,
+    RunStarted,
     TaskAssigned,
     TaskClaimed,
     TaskCompleted,
@@ -30,9 +33,6 @@ from orchestrator.events.types import (
 )
 from orchestrator.limits import MAX_NAME_CHARS
 from orchestrator.observability import tracing
-from orchestrator.queries.index_scan_bounds import IndexFloors
-from orchestrator.queries.queue_snapshot import POLICY_PROBE, SETTINGS_PROBE, QueueSnapshot, build_snapshot
-from orchestrator.queries.ready_tasks import LANES
 from orchestrator.queries.workers import WorkerDirectory
 from orchestrator.rules.children import ChildUpdate, Message, messages_for_relatives
 from orchestrator.rules.circuit_breaker import ClaimOutcome, claim_outcome_of
@@ -45,7 +45,8 @@ from orchestrator.rules.state_machine import decide, evolve, follow_up
 from orchestrator.rules.tasks import indexed_key_of, must_stop
 from orchestrator.rules.waits import WakeTask
 from orchestrator.store import log, outbox, rate_limits
-from orchestrator.store.connection import Connection
+from orchestrator.store.connection import Connection, queue_topic
+from orchestrator.store.statement_builders import PROVISIONAL_ORIGIN
 
 T = TypeVar("T")
 
@@ -56,8 +57,10 @@ SettleOwnership = Callable[["Transaction", Stream, list[TaskState], str], None]
 
 # These events change only a task's row. After any other event the run's row is written too.
 _TASK_ONLY_EVENTS = frozenset({TaskEnqueued, TaskAssigned, TaskStolen, TaskClaimed, TaskCompleted})
-# A new run has this origin until its first event gets a position, so that it sorts after all stored runs.
-_PROVISIONAL_ORIGIN = 2**62
+# These events end no other worker's claim, and set no timer beyond those that their task's row shows.
+_ROUTINE_EVENTS = _TASK_ONLY_EVENTS | {RunStarted, RunEnded, Checkpointed}
+# A transaction lists the tasks that it leaves ready, up to this many.
+_MAX_LISTED_READY = 1_024
 _MAX_RECORDED_PLANS = 10_000
 # The actor of `TaskAssigned` events, since the queue's policy chooses the backlog and no worker does.
 _ASSIGNMENT_ACTOR = "queue"
@@ -68,114 +71,21 @@ def run_transaction(
     connection: Connection,
     cache: ProcessCache,
     settle_ownership: SettleOwnership,
-    epoch: int = 0,
-    asked_at: float = 0,
 ) -> tuple["Transaction", T]:
     """Runs `work` in the connection's open transaction, and writes the events that it appends.
 
     Returns the `Transaction` and the result of `work`. The connection's owner commits. If `cache` will be
     used again, the owner then calls `Transaction.after_commit`.
     """
-    transaction = Transaction(connection, cache, settle_ownership, epoch, asked_at)
-    if cache.pending_declarations is not None:
-        cache.pending_declarations(transaction)
-        transaction.has_declared = True
-    result = work(transaction)
-    transaction.flush()
-    return transaction, result
-
-
-class TransactionQueues:
-    """A `TransactionQueues` holds what one transaction knows about the queues: their settings and running
-    tasks.
-
-    It starts from what the process has cached. On PostgreSQL, the settings are checked in the transaction's
-    first round trip.
-    """
-
-    def __init__(self, runs: LoadedRuns) -> None:
-        self._runs = runs
-        # The transaction has created something that `snapshot` does not show: a `RetryAfter` pause, or a task
-        # with a fairness key, an affinity, a backlog or a limited queue.
-        self.is_outdated = False
-        # Nothing has been flushed since the task cache was refreshed.
-        self.tasks_are_fresh = False
-        self._tasks: TaskCache | None = None
-        connection, cache = runs.connection, runs.cache
-        cached = cache.queue_snapshot
-        # With index floors in use, probing the tasks would scan dead index entries. The probe then reads
-        # only the settings, and a claim checks each lane itself, starting from the floors.
-        skip_tasks = (
-            cached and (cached.routed or cached.settings.limited) and cache.tasks and cache.tasks.floors
-        )
-        self._probe = connection.prefetch(SETTINGS_PROBE if skip_tasks else POLICY_PROBE)
-        needs_lanes = cached and cached.settings.limited and not skip_tasks
-        self._lanes = connection.prefetch(LANES) if needs_lanes else partial(connection.rows, LANES)
-        is_current = connection.is_only_writer and cached and cached.epoch == runs.epoch and not cached.routed
-        self._snapshot = cached if is_current else None
-
-    @property
-    def snapshot(self) -> QueueSnapshot:
-        """The queues' settings, and whether any ready task is subject to a limit or other queue policy."""
-        if self._snapshot is None:
-            runs = self._runs
-            # On PostgreSQL, the query for the clock also fetches the probe's rows.
-            _ = runs.now_us
-            self._snapshot = build_snapshot(
-                runs.connection, self._probe(), self._lanes, runs.cache.queue_snapshot, runs.epoch
-            )
-        return self._snapshot
-
-    def reload_snapshot(self) -> None:
-        """Reads the queues' settings again. Call it after writing a change to them."""
-        connection = self._runs.connection
-        self._snapshot = build_snapshot(
-            connection, connection.rows(POLICY_PROBE), partial(connection.rows, LANES), None, self._runs.epoch
-        )
-
-    def tasks(self, *, refresh: bool = False) -> TaskCache:
-        """Returns the cache of running tasks, as of this transaction's last write to the database.
-
-        With `refresh`, it also includes the latest commits of other transactions.
-        """
-        if refresh or not self.tasks_are_fresh:
-            self.refresh_tasks()
-        return self._take_tasks()
-
-    def refresh_tasks(self) -> bool:
-        """Brings the task cache up to date, and returns whether any task may have changed."""
-        self.tasks_are_fresh = True
-        return self._take_tasks().refresh(self._runs.connection, self._runs.now_us)
-
-    @property
-    def floors(self) -> IndexFloors | None:
-        """Where searches of the task indexes should begin to skip dead entries, or None for the front."""
-        return self.tasks().floors if self._has_many_dead_entries else None
-
-    def return_to_cache(self) -> None:
-        """Saves what this transaction has read about queues in the process's cache. Call it after commit."""
-        cache = self._runs.cache
-        cache.tasks = self._tasks or cache.tasks
-        if snapshot := self._snapshot or cache.queue_snapshot:
-            cache.queue_snapshot = snapshot._replace(epoch=-1) if self.is_outdated else snapshot
-
-    @cached_property
-    def _has_many_dead_entries(self) -> bool:
-        connection = self._runs.connection
-        return not connection.is_only_writer and self._take_tasks().has_many_dead_entries(connection)
-
-    def _take_tasks(self) -> TaskCache:
-        if self._tasks is None:
-            cache = self._runs.cache
-            self._tasks, cache.tasks = cache.tasks or TaskCache(), None
-        return self._tasks
+    transaction = Transaction(connection, cache, settle_ownership, epoch=0, asked_at=0)
+    return transaction, transaction.run(work)
 
 
 class Transaction:
     """A `Transaction` executes commands on runs inside one database transaction.
 
     Its parts hold what it has read: `runs`, `queues`, `registers` and `breakers`. New events stay in memory
-    until `flush` writes them with their projections. Create one with `run_transaction`.
+    until `flush` writes them with their projections.
     """
 
     def __init__(
@@ -201,6 +111,14 @@ class Transaction:
         self.settled: list[Stream] = []
         # The lanes in which this transaction has left a task ready.
         self.ready_lanes: set[str] = set()
+        # The tasks that were ready when they were written, or None if there were too many to list.
+        self.ready_tasks: list[tuple[Stream, TaskState]] | None = []
+        # An event may have set a timer or ended a claim, so this process's workers must check for those.
+        self.needs_sweep = False
+        # A task that is subject to a queue policy may have become claimable.
+        self.affects_policies = False
+        # No other transaction of this process may be prepared until this one has ended.
+        self.must_commit_alone = bool(cache.claim_outcomes or cache.pending_declarations)
         self.has_flushed = False
         self.has_declared = False
         self.has_deferred_work = False
@@ -213,7 +131,9 @@ class Transaction:
         # The outcomes of claims that their circuit breakers have yet to count.
         self.claim_outcomes: list[ClaimOutcome] = cache.claim_outcomes.copy()
         self._settle_ownership = settle_ownership
-        self._has_new_runs = False
+        # The runs that this transaction has created, until their first events have positions in the log.
+        self._new_runs: list[Stream] = []
+        self._first_positions: Callable[[], dict[str, int]] = dict
         self._ended_runs: list[RunState] = []
         self._recorded_plans: set[str] = set()
         self._unflushed: list[NewRecord] = []
@@ -223,7 +143,7 @@ class Transaction:
     @cached_property
     def registers(self) -> Registers:
         """Gives access to the streams that are not runs, such as those of queues and schedules."""
-        return Registers(self.runs, self._add_record)
+        return Registers(self.runs, self._add_non_run_record)
 
     @cached_property
     def breakers(self) -> Breakers:
@@ -250,6 +170,24 @@ class Transaction:
     def unclaimable(self) -> set[str]:
         """The streams of the runs whose tasks this transaction must not claim, such as unreadable runs."""
         return self.cache.unreadable | self.skipped_runs if self.skipped_runs else self.cache.unreadable
+
+    def run(self, work: Callable[["Transaction"], T]) -> T:
+        """Calls `work`, writes the events that it appends, and returns its result."""
+        if self.cache.pending_declarations is not None:
+            self.cache.pending_declarations(self)
+            self.has_declared = True
+        result = work(self)
+        self._write(is_last=True)
+        self.queues.before_commit()
+        return result
+
+    def stop_assuming(self) -> int:
+        """Makes the rest of the transaction read from the database, and returns the time that it
+        reads there.
+        """
+        self.connection.is_optimistic, self.must_commit_alone = False, True
+        self.runs.refresh_clock()
+        return self.now_us
 
     def load(self, stream_ids: Iterable[str], *, lock: bool = True) -> None:
         """Reads these runs in one batch, so that `find` and `peek` can return them.
@@ -296,8 +234,9 @@ class Transaction:
             return stream
         self.record_plan(graph, actor)
         state = RunState(stream_id.removeprefix(RUN_PREFIX), graph)
-        stream = self.runs.streams[stream_id] = Stream(stream_id, state, _PROVISIONAL_ORIGIN + self.appended)
-        stream.is_new = self._has_new_runs = True
+        stream = self.runs.streams[stream_id] = Stream(stream_id, state, PROVISIONAL_ORIGIN + self.appended)
+        stream.is_new = True
+        self._new_runs.append(stream)
         self.runs.unlocked.discard(stream_id)
         return stream
 
@@ -308,7 +247,7 @@ class Transaction:
             stream_id = PLAN_PREFIX + graph.digest
             if not log.of_stream(self.connection, stream_id):
                 event = PlanRecorded(plan=graph.plan)
-                self._add_record(new_record(event, stream_id, 1, self.now_us, actor, None, b""))
+                self._add_non_run_record(new_record(event, stream_id, 1, self.now_us, actor, None, b""))
 
     def execute(self, stream: Stream, command: Command, actor: str) -> None:
         """Appends the events that a command causes in its run, and in the run's ancestors and descendants.
@@ -345,7 +284,7 @@ class Transaction:
     def defer_to_outbox(self, stream_id: str) -> None:
         """Leaves an outbox entry, so that a worker does this stream's follow-up work later."""
         outbox.add(self.connection, stream_id, self.now_us)
-        self.has_deferred_work = True
+        self.has_deferred_work = self.needs_sweep = True
 
     def poll_again_at(self, at_us: int) -> None:
         """Asks the worker to poll again by `at_us`, when a task that was skipped may become claimable."""
@@ -356,13 +295,13 @@ class Transaction:
 
         An outcome whose breaker another transaction has locked is kept for a later try.
         """
-        self.claim_outcomes = self.breakers.record(self.claim_outcomes)
+        self.claim_outcomes, self.must_commit_alone = self.breakers.record(self.claim_outcomes), True
         self.contended |= bool(self.claim_outcomes)
 
     def assign_backlogs(self) -> None:
         """Assigns newly ready tasks to particular workers, where an affinity or round robin asks for that."""
         assigner = BacklogAssigner(
-            WorkerDirectory(self.connection), self.queues.snapshot.settings, self.cache.round_robin
+            WorkerDirectory(self.connection), self.queues.settings, self.cache.round_robin
         )
         for stream in self.changed.values():
             for task in stream.changed_tasks.values():
@@ -371,26 +310,7 @@ class Transaction:
 
     def flush(self) -> None:
         """Writes the new events and their projections, so that this transaction's queries see them."""
-        if self.claim_outcomes:
-            self.update_breakers()
-        if not self._unflushed:
-            return
-        if self.changed and (self.queues.is_outdated or self.queues.snapshot.settings.any_round_robin):
-            self.assign_backlogs()
-        changed = self.changed
-        needs_positions, self._has_new_runs = self._has_new_runs, False
-        positions = self.connection.append(self._unflushed, return_positions=needs_positions)
-        if needs_positions:
-            for position, record in zip(positions, self._unflushed, strict=True):
-                if record.version == 1 and record.stream in changed:
-                    changed[record.stream].origin = position
-        project(self.connection, changed.values())
-        for stream in changed.values():
-            self._notify(stream)
-            stream.is_new = stream.run_changed = False
-            stream.changed_tasks.clear()
-        self._unflushed, self.changed, self.has_flushed = [], {}, True
-        self.queues.tasks_are_fresh = False
+        self._write(is_last=False)
 
     def unload(self) -> None:
         """Flushes, and forgets all loaded runs, so that a very large transaction uses little memory."""
@@ -401,17 +321,52 @@ class Transaction:
     def after_commit(self) -> None:
         """Saves what this transaction knows in the process's cache, and ends finished runs' trace spans."""
         cache = self.cache
+        self._set_origins()
         self.runs.return_to_cache()
         self.queues.return_to_cache()
         if len(cache.recorded_plans) > _MAX_RECORDED_PLANS:
             cache.recorded_plans.clear()
         cache.recorded_plans |= self._recorded_plans
-        cache.claim_outcomes = self.claim_outcomes
+        if self.must_commit_alone:
+            cache.claim_outcomes = self.claim_outcomes
         if self.has_declared:
             cache.pending_declarations = None
         if self._ended_runs and (spans := tracing.spans()):
             for state in self._ended_runs:
                 spans.ended(state)
+
+    def _write(self, *, is_last: bool) -> None:
+        """Sends the new events and their projections to the database.
+
+        The last write of a transaction does not wait to learn the positions of new runs, since nothing needs
+        them before the commit.
+        """
+        if self.claim_outcomes:
+            self.update_breakers()
+        if not self._unflushed:
+            return
+        changed = self.changed.values()
+        if changed and (self.queues.settings.any_round_robin or self.queues.is_outdated):
+            self.assign_backlogs()
+        self._first_positions = self.connection.append(self._unflushed)
+        if self._new_runs:
+            if not is_last:
+                self.connection.wait()
+            self._set_origins()
+        project(self.connection, changed)
+        for stream in changed:
+            self._notify(stream)
+            stream.is_new = stream.run_changed = False
+            stream.changed_tasks.clear()
+        self._unflushed, self.changed, self.has_flushed = [], {}, True
+        self.queues.tasks_are_fresh = False
+
+    def _set_origins(self) -> None:
+        """Gives each new run the log position of its first event, if the database has reported those."""
+        if self._new_runs and (positions := self._first_positions()):
+            for stream in self._new_runs:
+                stream.origin = positions.get(stream.id, stream.origin)
+            self._new_runs = []
 
     def _apply(self, stream: Stream, command: Command, actor: str) -> list[Message]:
         """Appends the events that a command causes in one run.
@@ -469,7 +424,8 @@ class Transaction:
         for stream, tasks in owners:
             self._settle_ownership(self, stream, tasks, actor)
 
-    def _add_record(self, record: NewRecord) -> None:
+    def _add_non_run_record(self, record: NewRecord) -> None:
+        self.needs_sweep = True
         self.appended += 1
         self._unflushed.append(record)
 
@@ -504,6 +460,7 @@ class Transaction:
             self._owners.append((stream, owners))
         if type(event) not in _TASK_ONLY_EVENTS or state.children:
             stream.run_changed = True
+            self.needs_sweep |= type(event) not in _ROUTINE_EVENTS
             if state.undoing and not was_undoing:
                 # Each running task now has a time by which it must stop.
                 stream.changed_tasks.update(state.open)
@@ -513,7 +470,7 @@ class Transaction:
         key = indexed_key_of(task) if deferred.scope == "key" else None
         until_us = self.now_us + micros(deferred.delay)
         rate_limits.add_hold(self.connection, task.action.queue, key or "", until_us, self.now_us)
-        self.queues.is_outdated = True
+        self.queues.is_outdated = self.queues.has_added_hold = True
 
     def _notify(self, stream: Stream) -> None:
         """Announces those changes of a run that other workers or waiting callers need to know about.
@@ -528,20 +485,34 @@ class Transaction:
             self.connection.notify("settled")
         if state.source is not None and state.source.auction is not None and not stream.is_new:
             self.defer_to_outbox(DECISION_PREFIX + state.source.auction)
-        settings = self.queues.snapshot.settings
+        settings = self.queues.settings
         for task in stream.changed_tasks.values():
-            if task.phase != "running" and task.action.queue in settings.with_slots:
-                self.connection.notify("work")
-            if task.phase == "ready":
-                self.ready_lanes.add(task.action.lane)
-                self.queues.is_outdated |= task.action.queue in settings.limited
-                self.connection.notify("work")
-            elif task.phase == "running":
+            phase, queue = task.phase, task.action.queue
+            if phase == "running":
                 # The owner of a backlog may have no free slot now, which lets other workers steal from it.
                 if task.backlog or must_stop(state, task):
                     self.connection.notify("work")
+                # No worker of this process renews an external agent's lease.
+                self.needs_sweep |= task.timeout_us is not None or task.action.code is None
+                continue
+            if queue in settings.limited:
+                self.affects_policies = True
+                self.queues.is_outdated |= phase == "ready"
+            if phase == "ready" or queue in settings.with_slots:
+                self.connection.notify("ready")
+                self.connection.notify(queue_topic(queue))
+            if phase == "ready":
+                self._note_ready(stream, task)
             elif task.due_us is not None or task.wait is not None:
+                self.needs_sweep = True
                 self.connection.notify("work" if task.due_us else "settled")
+
+    def _note_ready(self, stream: Stream, task: TaskState) -> None:
+        self.ready_lanes.add(task.action.lane)
+        if self.ready_tasks is not None:
+            self.ready_tasks.append((stream, task))
+            if len(self.ready_tasks) > _MAX_LISTED_READY:
+                self.ready_tasks = None
 
 
 def unused_stream(transaction: Transaction, run_id: str) -> str:

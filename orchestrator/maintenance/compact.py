@@ -315,8 +315,7 @@ def _commit_snapshots(
         for run in unchanged
     ]
     connection.append(
-        [*new_records, new_record(file, ARCHIVE_STREAM, version + 1, now_us, _ACTOR, None, previous)],
-        return_positions=False,
+        [*new_records, new_record(file, ARCHIVE_STREAM, version + 1, now_us, _ACTOR, None, previous)]
     )
     # One statement clears all small runs. Beside a busy thread, each statement would wait for the GIL
     # while this transaction holds its locks.

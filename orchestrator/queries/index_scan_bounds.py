@@ -135,23 +135,25 @@ class IndexCensus(NamedTuple):
     dead: int
 
 
-def count_entries_later(connection: Connection) -> Callable[[], IndexCensus]:
+def count_entries_after_commit(connection: Connection) -> Callable[[], IndexCensus | None] | None:
     """Queues a count of the live and the dead entries in the index of running tasks.
 
-    Returns a function that gives the counts after the next round trip.
+    Returns a function that gives the counts after the commit, or None if the database keeps no dead entries.
 
     The index is scanned twice. The first scan lets PostgreSQL mark the entries that no transaction can see,
     so the second reads only the live entries and the dead ones that PostgreSQL must keep.
     """
-    index = f"{TASKS.name}_running"
-    connection.send(_RUNNING)
-    before, live, after = (
-        connection.index_entries_read(index),
-        connection.send(_RUNNING),
-        connection.index_entries_read(index),
-    )
+    totals, counts = [], []
+    for _ in range(2):
+        if (total := connection.index_entries_read(f"{TASKS.name}_running")) is None:
+            return None
+        totals.append(total)
+        counts.append(connection.read_after_commit(_RUNNING))
+    before, live, after = totals[1], counts[1], connection.index_entries_read(f"{TASKS.name}_running")
 
-    def result() -> IndexCensus:
+    def result() -> IndexCensus | None:
+        if not (after and after.done):
+            return None
         [(read_before,)], [(running,)], [(read_after,)] = before, live, after
         return IndexCensus(running, read_after - read_before - running)
 

@@ -7,7 +7,7 @@ shows that, and claims then skip those checks.
 from collections.abc import Callable
 from typing import NamedTuple
 
-from sqlalchemy import BigInteger, Text, and_, cast, func, select
+from sqlalchemy import BigInteger, Text, and_, bindparam, cast, func, literal_column, select
 
 from orchestrator.events.decoding import Unreadable, decode
 from orchestrator.events.envelope import QUEUE_PREFIX, Record
@@ -33,6 +33,13 @@ POLICY_PROBE = Statement(
 )
 # This variant reads no tasks, and answers as if one had a key. A claim then checks each lane for a policy.
 SETTINGS_PROBE = Statement(select(*_settings, cast(constant(""), Text)))
+# This finds a row if any queue's settings have changed, or if a later hold has been added.
+CHANGED_SETTINGS = Statement(
+    select(constant("")).where(
+        (func.coalesce(_settings[0], literal_column("0")) != bindparam("version_sum", type_=BigInteger))
+        | (_settings[1] > bindparam("held_until_us", type_=BigInteger))
+    )
+)
 _DEFAULT_STATE = QueueState()
 
 
@@ -72,8 +79,9 @@ class QueueSnapshot(NamedTuple):
     held_until_us: int
     # Whether some ready task has a key, or is in a backlog or a limited queue.
     routed: bool
-    # The database's epoch when the snapshot was made.
-    epoch: int
+    # The database's epoch at which the settings and the holds were last known to be current, or None if
+    # they are known not to be.
+    epoch: int | None
 
 
 def build_snapshot(

@@ -7,7 +7,7 @@ A lane is a group of a queue's tasks that the same workers can claim.
 """
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from sqlalchemy import (
@@ -16,6 +16,8 @@ from sqlalchemy import (
     Column,
     Integer,
     bindparam,
+    case,
+    false,
     func,
     literal_column,
     select,
@@ -26,8 +28,17 @@ from sqlalchemy import (
 from orchestrator.queries.index_scan_bounds import FRONT, IndexFloors, IndexPosition
 from orchestrator.rules.state import TaskState
 from orchestrator.rules.tasks import indexed_key_of, lane_of
-from orchestrator.store.connection import Connection, Row
-from orchestrator.store.statement_builders import Query, Statement, among, in_phase
+from orchestrator.store.assumptions import Assumptions
+from orchestrator.store.connection import Connection, QueryResult, Row
+from orchestrator.store.statement_builders import (
+    Query,
+    Statement,
+    among,
+    constant,
+    in_phase,
+    leads_with,
+    unindexed,
+)
 from orchestrator.store.tables import EVENTS, TASKS
 
 # Says whether a worker or an agent can take the tasks of a lane.
@@ -100,6 +111,47 @@ def _distinct(column: Column[Any], index: str) -> CTE:
 
 _lanes, _ranks = _distinct(TASKS.c.lane, "ready_by_lane"), _distinct(TASKS.c.rank, "ready")
 LANES = Statement(select(_lanes.c.value).where(_lanes.c.value.is_not(None)))
+
+# Locks the runs of the first tasks in some lanes, and passes over the runs that are locked already. It looks
+# at a limited number of tasks, since a locked run or another lane may have any number. Locking the task's own
+# row makes PostgreSQL check that the task is still ready.
+_first = in_phase(TASK_ROWS.order_by(*ORDER).limit(bindparam("depth")), "ready").subquery("first")
+_same_task = TASKS.alias("same")
+_run_lock, _task_lock = (
+    query.with_for_update(key_share=True, skip_locked=True).correlate(_first).exists()
+    for query in (
+        select(EVENTS.c.position).where(EVENTS.c.position == _first.c.origin),
+        select(_same_task.c.task).where(
+            _same_task.c.stream == _first.c.stream,
+            _same_task.c.task == _first.c.task,
+            unindexed(_same_task.c.phase) == constant("ready"),
+        ),
+    )
+)
+_LOCK_FIRST = Query(
+    ReadyTask,
+    select(_first)
+    .where(case((~among(_first.c.lane, "lanes"), false()), (_run_lock, _task_lock), else_=false()))
+    .limit(bindparam("limit")),
+)
+_LOCK_DEPTH = 1_024
+
+# These find a row if a ready task comes before a given point: any task, or one outside some lanes.
+_is_before = select(
+    tuple_(TASKS.c.rank, TASKS.c.origin)
+    < tuple_(bindparam("before_rank", type_=BigInteger), bindparam("before_origin", type_=BigInteger))
+).limit(literal_column("1"))
+_any_before = in_phase(_is_before.order_by(*ORDER), "ready").scalar_subquery()
+_first_of_lane_is_before = (
+    in_phase(_is_before.where(leads_with(TASKS.c.lane, _lanes.c.value)), "ready", "ready_by_lane")
+    .order_by(TASKS.c.lane, *ORDER)
+    .correlate(_lanes)
+    .scalar_subquery()
+)
+_ANY_BEFORE = Statement(select(constant("")).where(_any_before))
+_ANY_BEFORE_IN_OTHER_LANES = Statement(
+    select(_lanes.c.value).where(_any_before, ~among(_lanes.c.value, "ignored"), _first_of_lane_is_before)
+)
 
 # The keys of one lane, and the front of one key.
 _keyed = TASKS.c.lane == bindparam("lane"), TASKS.c.key.is_not(None)
@@ -196,6 +248,42 @@ def best(
     # Any number of unwanted tasks or dead index entries may be at the front, so search each lane by itself.
     limits = dict.fromkeys(filter(wants, lanes(connection, floors)), limit)
     return first_in_lanes(connection, limits, avoid, floors, after)
+
+
+def lock_best(
+    connection: Connection, wants: LaneFilter, limit: int, lanes: Sequence[str]
+) -> tuple[list[ReadyTask], bool] | None:
+    """Finds the next `limit` tasks in one round trip, and locks their runs, while other workers do the same.
+
+    Only the tasks of `lanes` are locked. Returns the tasks, and whether any others that `wants` accepts were
+    locked elsewhere. Returns None if `best` must decide, as when a wanted task is in another lane.
+    """
+    locked = connection.lock_rows(_LOCK_FIRST, lanes=list(lanes), limit=limit, depth=limit + _LOCK_DEPTH)
+    if locked is None:
+        return None
+    # This shows what the other query has passed over, and is long enough to show the end of a short queue.
+    front = connection.fetch(_FRONT_OF_ALL, limit=(depth := limit + 32), rank=FRONT.rank, origin=FRONT.origin)
+    found, wanted = locked(), [task for task in front if wants(task.lane)]
+    if any(task.lane not in lanes for task in wanted) or (len(found) < limit and len(front) == depth):
+        return None
+    return found, len(found) < min(limit, len(wanted))
+
+
+def assume_none_before(assumptions: Assumptions, position: IndexPosition, ignored_lanes: list[str]) -> None:
+    """Assumes that no ready task comes before `position`, except in `ignored_lanes`."""
+    assumptions.add_empty_query(
+        _ANY_BEFORE_IN_OTHER_LANES if ignored_lanes else _ANY_BEFORE,
+        before_rank=position.rank,
+        before_origin=position.origin,
+        ignored=ignored_lanes,
+    )
+
+
+def first_in_lane_after_commit(connection: Connection, lane: str, limit: int) -> QueryResult:
+    """Reads the first ready tasks of a lane, as `Connection.read_after_commit` reads."""
+    return connection.read_after_commit(
+        _FRONT_OF_LANE, lane=lane, limit=limit, avoid=[], rank=FRONT.rank, origin=FRONT.origin
+    )
 
 
 def best_in_tree(

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 from orchestrator.events.decoding import Unreadable, decode
@@ -43,13 +44,19 @@ class Plans:
         """Returns a function that finds a saga's step graph by hash. A cache miss reads on `connection`."""
         return partial(self.executable_graph, connection)
 
+    def cached(self, digest: str) -> Graph:
+        """Returns a saga's step graph for running it, or raises `Unreadable` if that would take a read."""
+        graph, problem = self._graphs.get(digest) or (None, None)
+        if graph is None or problem is not None:
+            raise Unreadable(problem or f"Plan {digest} has not been read yet.")
+        return graph
+
     def lookup_with_database(self, database: Database) -> Graphs:
         """Returns a function that finds a saga's step graph by hash. A cache miss opens its own read."""
 
         def lookup(digest: str) -> Graph:
-            graph, problem = self._graphs.get(digest) or (None, None)
-            if graph is not None and problem is None:
-                return graph
+            with suppress(Unreadable):
+                return self.cached(digest)
             return database.read(partial(self.executable_graph, digest=digest))
 
         return lookup

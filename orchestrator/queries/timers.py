@@ -1,5 +1,6 @@
 """This module finds what is due: delays, waits, expired leases, schedules, voting deadlines, outbox work."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from sqlalchemy import BigInteger, ColumnElement, Select, bindparam, func, literal_column, or_, select
@@ -150,26 +151,58 @@ def due(
     checked: LeaseCheck | None = None,
 ) -> DueTimers:
     """Returns a batch of the timers that are due, except those of the streams in `avoid`."""
-    if checked and not checked.at_us <= now_us < min(checked.next_us, checked.at_us + _RECHECK_US):
-        checked = None
     summary, searches = _FROM_FLOORS if floors else _FROM_FRONT
-    parameters = {"now_us": now_us, "avoid": list(avoid), "checked_us": checked.at_us if checked else 0}
-    parameters |= floors.parameters() if floors else {}
-    [(*columns, next_revoke_us, next_renewed_us, many_renewed)] = connection.rows(summary, **parameters)
-    has_rows, next_times = columns[: len(searches)], columns[len(searches) :]
+    checked = _if_still_valid(checked, now_us)
+    parameters = _parameters(now_us, avoid, checked) | (floors.parameters() if floors else {})
+    [row] = connection.rows(summary, **parameters)
     found = {
         kind: connection.send(statement, **parameters) if is_needed else []
-        for (kind, statement), is_needed in zip(searches.items(), has_rows, strict=True)
+        for (kind, statement), is_needed in zip(searches.items(), row, strict=False)
     }
-    if any(has_rows):
+    if any(row[: len(searches)]):
         connection.wait()
+    if floors and not found["workers"]:
+        floors.workers_us = now_us
+    return _due_timers(row, found, now_us, checked)
+
+
+def due_after_commit(
+    connection: Connection, now_us: int, avoid: set[str], checked: LeaseCheck | None
+) -> Callable[[], DueTimers | None]:
+    """Queues a check for due timers, and returns a function that gives its result after the commit.
+
+    The result says when the next timer is due. It is None unless the check has shown that none is due now.
+    """
+    (summary, searches), checked = _FROM_FRONT, _if_still_valid(checked, now_us)
+    rows = connection.read_after_commit(summary, **_parameters(now_us, avoid, checked))
+
+    def result() -> DueTimers | None:
+        if not rows.done or any(rows[0][: len(searches)]):
+            return None
+        return _due_timers(rows[0], {kind: [] for kind in searches}, now_us, checked)
+
+    return result
+
+
+def _if_still_valid(checked: LeaseCheck | None, now_us: int) -> LeaseCheck | None:
+    is_valid = checked and checked.at_us <= now_us < min(checked.next_us, checked.at_us + _RECHECK_US)
+    return checked if is_valid else None
+
+
+def _parameters(now_us: int, avoid: set[str], checked: LeaseCheck | None) -> dict[str, object]:
+    return {"now_us": now_us, "avoid": list(avoid), "checked_us": checked.at_us if checked else 0}
+
+
+def _due_timers(
+    summary: Row, found: dict[str, list[Row]], now_us: int, checked: LeaseCheck | None
+) -> DueTimers:
+    """Builds the result of a search for due timers, from its summary's row and the rows of each kind."""
+    *next_times, next_revoke_us, next_renewed_us, many_renewed = summary[len(found) :]
     commands = [
         TimerCommand(stream, ExpireClaim(task, fence, renewed_us))
         for stream, task, fence, renewed_us in found["claims"]
     ]
     commands += [TimerCommand(stream, WakeTask(task)) for stream, task in (*found["delays"], *found["waits"])]
-    if floors and not found["workers"]:
-        floors.workers_us = now_us
     # The claims that this call has skipped may have changed, so they must be checked again soon.
     recheck_us = checked and min(checked.next_us, checked.at_us + _RECHECK_US)
     if many_renewed and not found["claims"]:

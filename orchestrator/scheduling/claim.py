@@ -32,6 +32,7 @@ from orchestrator.rules.state import RunState, TaskState
 from orchestrator.rules.tasks import lane_of, may_crash_workers
 from orchestrator.scheduling.fairness import KeyRotation
 from orchestrator.scheduling.limits import QueueCapacity
+from orchestrator.scheduling.lookahead import Lookahead, is_cached_as_ready
 from orchestrator.scheduling.schedules import PlanLookup
 from orchestrator.store import heartbeats
 
@@ -111,34 +112,51 @@ class ClaimedTask:
 
 
 def claim(
-    transaction: Transaction, claimant: Claimant, limit: int, *, search: bool = True
+    transaction: Transaction,
+    claimant: Claimant,
+    limit: int,
+    *,
+    search: bool = True,
+    lookahead: Lookahead | None = None,
 ) -> list[ClaimedTask]:
     """Claims up to `limit` ready tasks, including any that this transaction has just made ready.
 
     Pass `search=False` if the claimant knows that the database has no other task for it. That saves a query,
-    except where a queue policy may have held tasks back.
+    except where a queue policy may have held tasks back. With a worker's `lookahead`, most claims need no
+    query.
     """
     if transaction.claim_outcomes:
         transaction.update_breakers()
-    batch = ClaimBatch(transaction, claimant, limit)
+    batch = ClaimBatch(transaction, claimant, limit, lookahead)
     wants = _claimable_lanes(transaction, claimant.wants)
-    while batch.wasted_events <= _MAX_WASTED_EVENTS:
+    while True:
         for picks in _pick(batch, wants, search):
             batch.take(picks)
         if not (batch.wanted and batch.must_start_over):
-            return batch.claimed
+            break
         batch.must_start_over = False
         transaction.flush()
-    transaction.poll_again_at(transaction.now_us)
+        if batch.wasted_events > _MAX_WASTED_EVENTS:
+            transaction.poll_again_at(transaction.now_us)
+            break
+    if lookahead is not None and batch.lookahead is None:
+        lookahead.on_full_search(transaction, {lane_of(each.task) for each in batch.claimed})
     return batch.claimed
 
 
 class ClaimBatch:
     """A `ClaimBatch` tries to claim candidate tasks, and collects the claims of one call of `claim`."""
 
-    __slots__ = ("claimant", "claimed", "missed", "must_start_over", "transaction", "wanted", "wasted_events")
-
-    def __init__(self, transaction: Transaction, claimant: Claimant, wanted: int) -> None:
+    def __init__(
+        self, transaction: Transaction, claimant: Claimant, wanted: int, lookahead: Lookahead | None
+    ) -> None:
+        # The worker's lookahead, for as long as the batch relies on it.
+        self.lookahead = lookahead
+        self._worker_lookahead = lookahead
+        # No other worker is likely to have taken the next picks, so their cached runs need not be read again.
+        self.picks_are_reserved = False
+        # Some of the latest picks were locked or changed by another transaction.
+        self.has_lost_race = False
         self.transaction = transaction
         self.claimant = claimant
         # How many more tasks the claimant can take.
@@ -157,11 +175,15 @@ class ClaimBatch:
         Afterwards, `missed` lists the tasks that it could not claim.
         """
         transaction, claimant = self.transaction, self.claimant
-        self.missed = []
-        transaction.load([pick.stream for pick in picks])
+        self.missed, self.has_lost_race = [], False
+        self._load(picks)
         for pick in picks:
             stream, appended_before = transaction.find(pick.stream), transaction.appended
             task = stream.state.tasks.get(pick.task) if stream else None
+            if transaction.is_busy(pick.stream) or (
+                task and (task.phase != "ready" or task.since_us != pick.since_us)
+            ):
+                self.has_lost_race |= pick.stream not in transaction.changed
             # The row may be out of date, and its task may be in another backlog by now.
             if not (self.wanted and stream and task and lane_of(task) == pick.lane):
                 self.missed.append(pick)
@@ -181,6 +203,23 @@ class ClaimBatch:
                 if transaction.appended > appended_before:
                     self.wasted_events += transaction.appended - appended_before
                     self.must_start_over = True
+
+    def _load(self, picks: Sequence[ReadyTask]) -> None:
+        transaction = self.transaction
+        changed, loaded = transaction.changed, transaction.runs.streams
+        stored = [
+            pick
+            for pick in picks
+            if pick.stream not in changed or pick.task not in changed[pick.stream].changed_tasks
+        ]
+        if stored:
+            if self._worker_lookahead is not None:
+                self._worker_lookahead.on_picked(stored)
+            are_current = self.picks_are_reserved and all(
+                pick.stream in loaded or is_cached_as_ready(transaction.cache, pick) for pick in stored
+            )
+            transaction.runs.load([pick.stream for pick in stored], lock=True, are_current=are_current)
+        self.picks_are_reserved = False
 
     def _admit_suspect(self, stream: Stream, task: TaskState) -> Admission | None:
         """Asks the worker whether to claim a task that is suspected of crashing workers.
@@ -214,7 +253,7 @@ def _may_start(transaction: Transaction, stream: Stream, task: TaskState, actor:
 
 def without_paused(transaction: Transaction, wants: LaneFilter) -> LaneFilter:
     """Returns the task filter `wants`, narrowed so that it also rejects the tasks of paused queues."""
-    paused = transaction.queues.snapshot.settings.paused
+    paused = transaction.queues.settings.paused
     return (lambda lane: wants(lane) and read_lane(lane).queue not in paused) if paused else wants
 
 
@@ -239,8 +278,9 @@ def _pick(batch: ClaimBatch, wants: LaneFilter, search: bool) -> Iterator[list[R
     Pass each list to `batch.take` before asking for the next.
     """
     transaction, queues = batch.transaction, batch.transaction.queues
-    snapshot = queues.snapshot
-    is_any_held = snapshot.held_until_us and snapshot.held_until_us > transaction.now_us
+    if _can_ignore_policies(batch):
+        return _pick_by_rank(batch, _without_limited(wants, queues.settings.limited), search)
+    batch.lookahead, snapshot = None, queues.snapshot
     if snapshot.settings.any_round_robin:
         transaction.assign_backlogs()
     limited = snapshot.settings.limited
@@ -249,7 +289,7 @@ def _pick(batch: ClaimBatch, wants: LaneFilter, search: bool) -> Iterator[list[R
         return PolicyPicker(batch, [*filter(wants, ready_tasks.lanes(transaction.connection))]).rounds()
     if (
         snapshot.routed
-        or is_any_held
+        or queues.is_any_held
         or queues.is_outdated
         or (limited and _has_unflushed(transaction, limited))
     ):
@@ -261,10 +301,31 @@ def _pick(batch: ClaimBatch, wants: LaneFilter, search: bool) -> Iterator[list[R
             return picker.rounds()
         # Keep to the lanes that were just checked, because a policy may apply to any lane that is newer.
         return _pick_by_rank(batch, picker.lanes.__contains__, True) if picker.lanes else iter(())
-    if limited:
-        # A task that has reached a limited queue since the snapshot is left for the next claim.
-        return _pick_by_rank(batch, lambda lane: wants(lane) and read_lane(lane).queue not in limited, search)
-    return _pick_by_rank(batch, wants, search)
+    # A task that has reached a limited queue since the snapshot is left for the next claim.
+    return _pick_by_rank(batch, _without_limited(wants, limited), search)
+
+
+def _can_ignore_policies(batch: ClaimBatch) -> bool:
+    """Returns whether it is known without a query that the claimant can start no task that has a
+    queue policy.
+    """
+    transaction, queues = batch.transaction, batch.transaction.queues
+    if batch.lookahead is not None:
+        if not batch.lookahead.rules_out_policies(transaction):
+            return False
+        return not ((limited := queues.settings.limited) and _has_unflushed(transaction, limited))
+    run = transaction.peek(batch.claimant.only_run) if batch.claimant.only_run else None
+    if run is None or not can_search_in_memory(run) or queues.is_outdated or queues.is_any_held:
+        return False
+    limited = queues.settings.limited
+    return not queues.settings.any_round_robin and not any(
+        task.key or task.affinity or task.backlog or task.action.queue in limited
+        for task in run.state.open.values()
+    )
+
+
+def _without_limited(wants: LaneFilter, limited: set[str]) -> LaneFilter:
+    return (lambda lane: wants(lane) and read_lane(lane).queue not in limited) if limited else wants
 
 
 def _has_unflushed(transaction: Transaction, queues: set[str]) -> bool:
@@ -283,7 +344,10 @@ def _pick_by_rank(batch: ClaimBatch, wanted_lanes: LaneFilter, search: bool) -> 
     transaction, only = batch.transaction, batch.claimant.only_run
     while True:
         unclaimable, appended, wanted = len(transaction.unclaimable), transaction.appended, batch.wanted
-        yield _best_tasks(transaction, only, wants, wanted, search)
+        if batch.lookahead is None or transaction.has_flushed:
+            yield _best_tasks(transaction, only, wants, wanted, search)
+        else:
+            yield _best_tasks_with_lookahead(batch, batch.lookahead, wants, search)
         if not (batch.missed and batch.wanted) or batch.must_start_over:
             return
         # The same search gives a new answer only if this transaction has changed a picked run or a circuit
@@ -295,10 +359,36 @@ def _pick_by_rank(batch: ClaimBatch, wanted_lanes: LaneFilter, search: bool) -> 
         ):
             break
         transaction.flush()
-    if not transaction.connection.is_only_writer:
+    if batch.has_lost_race:
         if only is None:
             yield _unlocked_replacements(transaction, wants, batch.missed)
         transaction.contended |= batch.wanted > 0
+
+
+def _best_tasks_with_lookahead(
+    batch: ClaimBatch, lookahead: Lookahead, wants: LaneFilter, search: bool
+) -> list[ReadyTask]:
+    """Returns the ready tasks that should go next, and searches the database only if `lookahead`
+    cannot tell.
+    """
+    transaction, limit = batch.transaction, batch.wanted
+    unwritten = _unwritten_tasks(transaction, wants)
+    if not search:
+        return sorted(unwritten)[:limit]
+    batch.picks_are_reserved = True
+    if (picks := lookahead.pick(transaction, unwritten, wants, limit)) is not None:
+        return picks
+    lanes = [*filter(wants, lookahead.plain_lanes)]
+    if lanes and (locked := ready_tasks.lock_best(transaction.connection, wants, limit, lanes)):
+        found, were_others_locked = locked
+        transaction.contended |= were_others_locked
+    else:
+        found, batch.picks_are_reserved = (
+            ready_tasks.best(transaction.connection, wants, limit, set(), None),
+            False,
+        )
+    lookahead.on_search(found)
+    return sorted({*found, *unwritten})[:limit]
 
 
 def _best_tasks(
@@ -308,25 +398,38 @@ def _best_tasks(
 
     If `only` is a run's stream, it searches just that run and its descendants.
     """
-    found: list[ReadyTask] = []
     connection, avoid = transaction.connection, transaction.unclaimable
     if only is None:
+        found = _unwritten_tasks(transaction, wants)
         if search or transaction.has_flushed:
-            found = ready_tasks.best(connection, wants, limit, avoid, transaction.queues.floors)
-        in_memory = [(stream, stream.changed_tasks) for stream in transaction.changed.values()]
-    elif (run := transaction.peek_or_load(only)) is None or can_search_in_memory(run):
-        in_memory = [(run, run.state.open)] if run else []
+            found += ready_tasks.best(connection, wants, limit, avoid, transaction.queues.floors)
+    elif (run := transaction.peek_or_load(only)) is None or run.id in avoid:
+        found = []
+    elif can_search_in_memory(run):
+        found = _ready_among(run, run.state.open, wants)
     else:
         transaction.flush()
-        return ready_tasks.best_in_tree(connection, wants, limit, avoid, run.tree_origin)[:limit]
-    found += [
+        found = ready_tasks.best_in_tree(connection, wants, limit, avoid, run.tree_origin)
+    return sorted(set(found))[:limit]
+
+
+def _unwritten_tasks(transaction: Transaction, wants: LaneFilter) -> list[ReadyTask]:
+    """Returns the wanted tasks that the transaction has made ready, and has not yet written to the
+    database.
+    """
+    found, avoid = [], transaction.unclaimable
+    for stream in transaction.changed.values():
+        if stream.state.open and stream.id not in avoid:
+            found += _ready_among(stream, stream.changed_tasks, wants)
+    return found
+
+
+def _ready_among(stream: Stream, tasks: dict[int, TaskState], wants: LaneFilter) -> list[ReadyTask]:
+    return [
         ready_tasks.from_state(stream.id, stream.tree_origin, task)
-        for stream, tasks in in_memory
-        if stream.id not in avoid
         for task in tasks.values()
         if task.phase == "ready" and wants(lane_of(task))
     ]
-    return sorted(set(found))[:limit]
 
 
 def _unlocked_replacements(
@@ -509,7 +612,7 @@ class PolicyPicker:
         """
         waits_us = {}
         for lane_id, lane in lanes.items():
-            settings = self._transaction.queues.snapshot.settings[lane.queue].settings
+            settings = self._transaction.queues.settings[lane.queue].settings
             owner = self._workers.owner(lane.backlog or "")
             if owner is None or not (owner.is_working and can_run(owner, lane)):
                 waits_us[lane_id] = micros(settings.steal_after) if settings.steal else _ABSENT_OWNER_WAIT_US

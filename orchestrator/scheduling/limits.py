@@ -113,7 +113,7 @@ class QueueCapacity:
     @cached_property
     def _holds(self) -> dict[tuple[str, str], int]:
         view = self._transaction.queues
-        if view.is_outdated or view.snapshot.held_until_us > self._transaction.now_us:
+        if view.is_outdated or view.is_any_held:
             return view.tasks().holds
         return {}
 
@@ -123,7 +123,7 @@ class QueueCapacity:
         return until_us is not None
 
     def _is_limited(self, lane: Lane) -> bool:
-        settings = self._transaction.queues.snapshot.settings[lane.queue].settings
+        settings = self._transaction.queues.settings[lane.queue].settings
         return lane.has_effects and bool(
             settings.concurrency or settings.spacing or (settings.per_key and lane.keyed)
         )
@@ -146,7 +146,7 @@ class QueueCapacity:
         The capacity is zero if another transaction has the lock.
         """
         transaction, connection = self._transaction, self._transaction.connection
-        all_settings = transaction.queues.snapshot.settings
+        all_settings = transaction.queues.settings
         settings = all_settings[queue].settings
         capacity = _Capacity(per_key=settings.per_key or MAX_COUNT)
         if queue not in all_settings.limited:
@@ -156,7 +156,7 @@ class QueueCapacity:
             return _Capacity(left=0, per_key=0)
         if queue in all_settings.with_slots:
             # The lock's last holder may have claimed tasks since this transaction last read them.
-            capacity.tasks = transaction.queues.tasks(refresh=not connection.is_only_writer)
+            capacity.tasks = transaction.queues.tasks(refresh=True)
             capacity.left = (settings.concurrency or MAX_COUNT) - capacity.tasks.running_by_queue[queue]
         if settings.spacing:
             capacity.gap_us = settings.spacing * 1e6

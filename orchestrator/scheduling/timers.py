@@ -32,7 +32,7 @@ def fire_due_timers(transaction: Transaction, claimant: Claimant) -> int | None:
     for worker in due.silent_workers:
         was_blocked |= not worker_liveness.mark_dead(transaction, worker, actor)
     transaction.load([timer.stream for timer in due.commands])
-    if due.commands and not connection.is_only_writer and isinstance(due.commands[0].command, ExpireClaim):
+    if due.commands and isinstance(due.commands[0].command, ExpireClaim):
         # Expired claims come first. One of them may have been renewed just before its run was locked.
         due = timers.due(connection, now_us, cache.unreadable, transaction.queues.floors)
     _terminate_step_transactions(transaction, due.commands)

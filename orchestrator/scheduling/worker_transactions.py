@@ -26,6 +26,7 @@ from orchestrator.rules.tasks import holds_claim, is_within_timeout, lease_lost,
 from orchestrator.rules.waits import BeginWait
 from orchestrator.scheduling import claim, worker_liveness
 from orchestrator.scheduling.claim import Claimant, ClaimedTask
+from orchestrator.scheduling.lookahead import Lookahead
 from orchestrator.scheduling.timers import fire_due_timers
 from orchestrator.store.database import Busy
 from orchestrator.store.heartbeats import Heartbeat, renew_leases
@@ -44,6 +45,7 @@ class PollRequest:
     # How many tasks to claim, and whether to search the database for them. See `claim.claim`.
     slots: int = 0
     search: bool = True
+    lookahead: Lookahead | None = None
     # The claims to check. If there is a heartbeat, their leases are renewed too.
     held: list[ClaimedTask] = field(default_factory=list)
     heartbeat: Heartbeat | None = None
@@ -106,7 +108,9 @@ def poll(transaction: Transaction, request: PollRequest) -> PollResult:
         # The worker must stop the code of the lost tasks first. Its next poll claims new ones.
         transaction.contended = True
     elif request.slots > 0 and not (only_run and _is_over(only_run)):
-        result.claimed = claim.claim(transaction, claimant, request.slots, search=request.search)
+        result.claimed = claim.claim(
+            transaction, claimant, request.slots, search=request.search, lookahead=request.lookahead
+        )
         result.more_to_claim = 0 < (transaction.next_poll_us or 0) <= transaction.now_us
     result.run_is_over = only_run is not None and _is_over(only_run)
     if request.ask_if_idle and not result.claimed:

@@ -2,18 +2,30 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
-from functools import partial
-from typing import Any, Literal
+from functools import lru_cache, partial
+from hashlib import sha256
+from typing import Any, Literal, NewType
 
 from pydantic_core import to_json
 
 from orchestrator.events.envelope import NewRecord, Record
+from orchestrator.store.assumptions import Assumptions
 from orchestrator.store.statement_builders import INSERT_AT_POSITIONS, Insert, Query, R, Statement
 
 Row = tuple[Any, ...]
-# What a notification tells other processes. "work": a task needs a worker's attention. "settled": a run has
-# ended or been escalated, or one of its steps has begun a wait with no deadline.
-Topic = Literal["work", "settled"]
+# The topic that announces the ready tasks of one queue. See `queue_topic`.
+QueueTopic = NewType("QueueTopic", str)
+# What a notification tells other processes. "ready": a task in some queue can be claimed. "work": anything
+# else needs a worker's attention, such as a timer or a cancel. "settled": a run has ended or been escalated,
+# or one of its steps has begun a wait with no deadline.
+Topic = Literal["ready", "work", "settled"] | QueueTopic
+
+
+class QueryResult(list[Row]):
+    """This list receives a statement's rows when its result arrives."""
+
+    # Whether the statement, and all the statements before it in its round trip, have succeeded.
+    done = False
 
 
 class Connection(ABC):
@@ -22,8 +34,19 @@ class Connection(ABC):
     The default methods suit SQLite, which has one writer at a time and no network round trips.
     """
 
-    # Whether a writing transaction has the whole database to itself, so that streams need no locks.
-    is_only_writer: bool
+    # Whether the transaction may decide on cached state, and leave the connection to check that state. The
+    # group commit sets this before the first statement, if the connection `can_check_assumptions`.
+    is_optimistic = False
+    can_check_assumptions = False
+    # Whether the transaction has sent a statement, and whether it has waited for the result of one.
+    has_begun = True
+    has_waited = True
+    # If this is set, it is called once the commit has been sent, and before its answer is awaited.
+    on_commit_sent: Callable[[], None] | None = None
+    # The query for the events of several streams, each after a version that its parameter `heads` gives.
+    _new_events: Statement
+    # The assumptions that have not been sent to the database yet.
+    _assumptions: Assumptions | None = None
     # A small random number. A counter that is spread over many rows uses it to pick the row to update, so
     # that concurrent transactions seldom pick the same row.
     shard = 0
@@ -62,20 +85,58 @@ class Connection(ABC):
     def prefetch(self, statement: Statement) -> Callable[[], list[Row]]:
         """Returns a function that gives the rows of a statement whose result may be needed later.
 
-        On PostgreSQL the statement is sent along with the transaction's first statement, which saves a round
-        trip. Otherwise the statement runs only if the function is called.
+        On PostgreSQL the statement joins the transaction's first round trip, unless that is the commit.
+        Otherwise the statement runs only if the function is called.
         """
         return partial(self.rows, statement)
+
+    def lock_rows(self, query: Query[R], /, **parameters: Any) -> Callable[[], list[R]] | None:
+        """Queues a query that locks the rows which it finds, as `fetch_later` does.
+
+        SQLite has no row locks, so there this does nothing and returns None.
+        """
+        return None
+
+    def read_after_commit(self, statement: Statement, **parameters: Any) -> QueryResult:
+        """Queues a query to run after the transaction's writes, at the cost of no further round trip.
+
+        Read the result once the transaction has committed, and only if it is `done`. A commit can succeed
+        although its answer is lost.
+        """
+        return QueryResult()
+
+    def read_events_after_commit(self, heads: dict[str, int]) -> QueryResult:
+        """Reads the events that follow each stream's version in `heads`, as `read_after_commit` reads."""
+        if heads:
+            return self.read_after_commit(self._new_events, heads=heads)
+        (nothing := QueryResult()).done = True
+        return nothing
+
+    def assume(self, epoch: int) -> Assumptions:
+        """Returns the assumptions that are checked before the next statement, for the caller to add to.
+
+        `epoch` is the database's change counter at which the caller knew its assumption to be true. If the
+        check fails, the next wait for a result, or else the commit, raises `Stale`.
+        """
+        if (assumptions := self._assumptions) is None:
+            assumptions = self._assumptions = Assumptions(epoch)
+        elif epoch < assumptions.epoch:
+            assumptions.epoch = epoch
+        return assumptions
+
+    def check_assumptions(self) -> None:  # noqa: B027
+        """Checks the transaction's assumptions now, and raises `Stale` if one is false."""
 
     @abstractmethod
     def insert(self, statement: Insert, rows: Sequence[Row]) -> None:
         """Inserts rows, each of which has its values in the order of the table's columns."""
 
     @abstractmethod
-    def append(self, events: Sequence[NewRecord], *, return_positions: bool) -> Sequence[int]:
+    def append(self, events: Sequence[NewRecord]) -> Callable[[], dict[str, int]]:
         """Appends events to the log.
 
-        Returns their positions if `return_positions` is true, which may cost a round trip.
+        Returns a function that gives the position of each event that is the first of its stream, by stream.
+        On PostgreSQL the function gives nothing until after the next round trip.
         """
 
     @abstractmethod
@@ -116,7 +177,11 @@ class Connection(ABC):
 
     @abstractmethod
     def now_us(self) -> int:
-        """Returns the database's time, which all processes share, in microseconds since 1970."""
+        """Returns the database's time, which all processes share, in microseconds since 1970.
+
+        An optimistic transaction that has not waited for the database yet gets an estimate, which becomes one
+        of its assumptions.
+        """
 
     @abstractmethod
     def forget_clock(self) -> None:
@@ -126,13 +191,13 @@ class Connection(ABC):
     def has_tables(self) -> bool:
         """Returns whether the orchestrator's tables have been created in this database."""
 
-    def index_entries_read(self, index: str) -> list[Row]:
-        """Queues a query that counts the entries which this transaction has read from an index.
+    def index_entries_read(self, index: str) -> QueryResult | None:
+        """Counts the entries that this transaction has read from an index, as `read_after_commit` reads.
 
-        The returned list holds the count after the next round trip. The count includes the entries of dead
-        rows, which PostgreSQL has not yet vacuumed. SQLite has no such entries, and always reports 0.
+        The count includes the entries of dead rows, which PostgreSQL has not yet vacuumed. SQLite has no such
+        entries, and gives None.
         """
-        return [(0,)]
+        return None
 
     def end_transactions_of(self, claims: Collection[tuple[str, int]]) -> None:  # noqa: B027
         """Terminates any transaction that a step has open (`ctx.transaction`) under one of these claims.
@@ -149,6 +214,12 @@ class Connection(ABC):
 
     def notify(self, topic: Topic) -> None:  # noqa: B027
         """Notifies the other processes that listen to this topic, once this transaction has committed."""
+
+
+@lru_cache(maxsize=1_024)
+def queue_topic(queue: str) -> QueueTopic:
+    """Returns the topic of the notifications which say that a task in this queue can be claimed."""
+    return QueueTopic("ready_" + sha256(queue.encode()).hexdigest()[:12])
 
 
 def encode_collections(parameters: dict[str, Any]) -> dict[str, Any]:

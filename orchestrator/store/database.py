@@ -106,6 +106,13 @@ class Database(ABC):
         So work that appends no event may be committed twice, and must be safe to repeat.
         """
 
+    def has_spare_writer(self) -> bool:
+        """Returns whether two calls of `write` can commit at the same time.
+
+        On PostgreSQL the first call of this method begins to open the second connection.
+        """
+        return False
+
     def write_separately(self, work: Callable[[Connection], T]) -> T:
         """Runs `work` in a write transaction that, on PostgreSQL, does not queue behind calls of `write`.
 
@@ -144,6 +151,10 @@ class Database(ABC):
 
         A caller compares two values to learn whether to query again. Our own commits do not change it.
         """
+
+    def epoch_of(self, topics: Iterable[Topic]) -> int:
+        """Returns a counter like `epoch`, which on PostgreSQL ignores the notifications of other topics."""
+        return self.epoch
 
     @abstractmethod
     def refresh_epoch(self) -> int:

@@ -70,6 +70,11 @@ LAPSED = only_present(select(WORKERS.c.name)).where(_lapsed)
 # Joins a task to the latest renewal of its current claim.
 RENEWAL_OF_TASK = and_(LEASES.c.stream == TASKS.c.stream, LEASES.c.fence == TASKS.c.fence)
 
+# Finds a row if any other worker may be claiming the tasks that have code.
+ANY_OTHER_WORKER = Statement(
+    only_present(select(WORKERS.c.name)).where(~_named, WORKERS.c.kind != constant("agent")).limit(1)
+)
+
 _SAVE = Insert(WORKERS, replace=columns_from(WORKERS, "state"))
 _DELETE_OLD_WORKERS = Statement(delete_unless_locked(WORKERS, WORKERS.c.deadline_us < bindparam("before_us")))
 _ALL = Query(Heartbeat, select(WORKERS).order_by(WORKERS.c.name))

@@ -33,6 +33,10 @@ from orchestrator.store.tables import EVENTS, TASKS
 S = TypeVar("S", bound=Select[*tuple[Any, ...]])
 R = TypeVar("R", bound=NamedTuple)
 
+# A new run's `origin` is at least this until its first event has a position in the log. Such a run sorts
+# after all stored runs.
+PROVISIONAL_ORIGIN = 2**62
+
 
 class Statement:
     """A statement holds a SQLAlchemy clause, and caches its compiled SQL for each kind of database.
@@ -65,6 +69,9 @@ class Insert:
 
     The rows omit the table's first `skip` columns. If a row with the same primary key exists, its columns in
     `replace` are overwritten, and its columns in `add` are increased by the new values.
+
+    On PostgreSQL, a provisional value in the column `origin` is replaced by the position of the first event
+    of the row's stream. So a new run's rows can be sent before that position is known.
     """
 
     def __init__(

@@ -8,14 +8,14 @@ from orchestrator.store.tables import TEST_CLOCK
 
 CLOCK_OFFSET = select(func.coalesce(func.max(TEST_CLOCK.c.ahead_us), literal_column("0")))
 
-_READ = Statement(CLOCK_OFFSET)
+READ_OFFSET = Statement(CLOCK_OFFSET)
 _SET = Insert(TEST_CLOCK, replace=("ahead_us",))
 _DELETE_EARLIER = Statement(delete(TEST_CLOCK).where(TEST_CLOCK.c.ahead_us < bindparam("ahead_us")))
 
 
 def ahead_us(connection: Connection) -> int:
     """Returns how far the database's time is ahead of the real time. Outside tests that is 0."""
-    [(offset_us,)] = connection.rows(_READ)
+    [(offset_us,)] = connection.rows(READ_OFFSET)
     return int(offset_us)
 
 

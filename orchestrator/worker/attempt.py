@@ -38,7 +38,7 @@ from orchestrator.saga.retry import RetryAfter
 from orchestrator.saga.user_functions import Function, Preparation
 from orchestrator.scheduling.claim import ClaimedTask
 from orchestrator.store import django
-from orchestrator.worker import middleware_and_lifespan, threads
+from orchestrator.worker import middleware_and_lifespan, thread_leaks
 from orchestrator.worker.config import WorkerServices
 from orchestrator.worker.context import results
 from orchestrator.worker.context.context import AttemptContext
@@ -136,7 +136,7 @@ class RunningAttempt:
         self._future: Future[Any] | None = None
         self._probe: Future[Any] | None = None
         self._began_at = 0.0
-        self._threads: list[threads.StartedThread] = []
+        self._threads: list[thread_leaks.StartedThread] = []
         # Holds one item until the coroutine begins or is withdrawn. Only one of two threads can pop it.
         self._start_token: list[None] = []
 
@@ -243,7 +243,7 @@ class RunningAttempt:
     def _begin(self) -> None:
         self._began_at = time.monotonic()
         current_attempt.current.set(self.ctx)
-        threads.started.set(self._threads)
+        thread_leaks.started.set(self._threads)
         self._become_main_flow()
         if logger.isEnabledFor(logging.DEBUG):
             claim = self._claim
@@ -467,7 +467,7 @@ class RunningAttempt:
     def _report(self, report: TaskReport) -> None:
         # This thread may go on to commit for other callers, and is no longer part of the step.
         current_attempt.current.set(None)
-        threads.started.set(None)
+        thread_leaks.started.set(None)
         self._state.has_reported = True
         if self._threads and self._services.leaks is not None:
             self._services.leaks.add(self.ctx.saga, self._function.what, self.ctx.run_id, self._threads)

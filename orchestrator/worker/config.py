@@ -18,9 +18,10 @@ from orchestrator.saga.view import View
 from orchestrator.scheduling.claim import ClaimedTask
 from orchestrator.store.archive_and_artifacts import Storage
 from orchestrator.store.connection import Connection
+from orchestrator.thread_pool import ThreadPool
 from orchestrator.worker.event_loop import EventLoop
 from orchestrator.worker.middleware_and_lifespan import Lifespan, Middleware
-from orchestrator.worker.threads import ThreadLeakReporter, ThreadPool
+from orchestrator.worker.thread_leaks import ThreadLeakReporter
 
 logger = logging.getLogger("orchestrator")
 

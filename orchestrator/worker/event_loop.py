@@ -24,8 +24,8 @@ from weakref import WeakKeyDictionary, WeakSet, ref
 from orchestrator import current_attempt
 from orchestrator.clock import steady
 from orchestrator.current_attempt import CurrentAttempt
-from orchestrator.worker import threads
-from orchestrator.worker.threads import ThreadPool
+from orchestrator.thread_pool import ThreadPool
+from orchestrator.worker import thread_leaks
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -72,7 +72,7 @@ class _PerAttemptExecutor(ThreadPoolExecutor):
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         future: Future[T] = Future()
         attempt = current_attempt.current.get()
-        threads.track_executor_call(future)
+        thread_leaks.track_executor_call(future)
         with self._calls_lock:
             queued = self._by_attempt.setdefault(attempt, _AttemptCalls())
             queued.calls.append((future, partial(fn, *args, **kwargs)))

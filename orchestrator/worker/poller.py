@@ -3,11 +3,11 @@
 import threading
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from orchestrator.clock import steady
-from orchestrator.durations import micros
-from orchestrator.engine.group_commit import CommitHook
+from orchestrator.engine.group_commit import CommitHook, Engine
 from orchestrator.engine.transaction import Transaction
 from orchestrator.rules.claims import MoveTimeout, ReleaseTask
 from orchestrator.rules.graph import Graph
@@ -16,25 +16,19 @@ from orchestrator.rules.state_machine import TaskReport
 from orchestrator.rules.workers import ReportedStatus
 from orchestrator.saga.registry import Registry
 from orchestrator.scheduling.claim import Claimant, ClaimedTask
+from orchestrator.scheduling.lookahead import Lookahead
+from orchestrator.scheduling.sweep_preview import SweepPreview
 from orchestrator.scheduling.worker_transactions import PollRequest, PollResult, poll
-from orchestrator.store.heartbeats import RENEWALS_PER_LEASE
+from orchestrator.store.connection import Topic, queue_topic
 from orchestrator.worker.attempt import RunningAttempt
 from orchestrator.worker.crash_isolation import IsolationGate, IsolationTicket
+from orchestrator.worker.poll_schedule import PollSchedule
 from orchestrator.worker.settings import WorkerSettings
 
 # `Poller`'s docstring describes both sets of states.
 PollerState = Literal["working", "draining", "finished"]
 LoopState = Literal["responsive", "blocked", "hung"]
 
-# While the log keeps changing, a worker checks for due timers and cancelled tasks this often.
-_SWEEP_EVERY_S = 0.02
-_PROGRESS_EVERY_S = 0.25
-# A transaction that waits longer than this for the database suggests an outage.
-_OUTAGE_S = 0.5
-_LONGEST_GRACE_S = 3.0
-# The range of the pause after finding a run that another transaction has locked.
-_SHORTEST_CONTENTION_PAUSE_S = 0.001
-_LONGEST_CONTENTION_PAUSE_S = 0.05
 # An attempt that has lost its claim counts as hung after this long, or after a lease if that is shorter.
 _HUNG_AFTER_S = 5.0
 # A cancelled coroutine ends within this long, unless it suppresses the cancellation.
@@ -44,92 +38,12 @@ _CHILDREN_GRACE_S = 1.0
 _MAX_CACHED_LANES = 16_384
 # A worker with no free slot cannot use new tasks, and checks for cancels no more often than this.
 _FULL_PAUSE_S = 0.02
+# A worker that has anything under way sleeps no longer than this, so other threads need not wake it.
+_BUSY_PAUSE_S = 0.015
 _SHORTEST_PAUSE_S = 0.0005
-
-
-class PollSchedule:
-    """A `PollSchedule` decides when a worker next needs the database, and for which jobs.
-
-    The jobs are a *heartbeat*, which renews the worker's leases, a *sweep*, which fires due timers and finds
-    cancelled tasks, and a *search* for ready tasks to claim.
-    """
-
-    def __init__(self, lease_s: float, last_heartbeat_us: int | None) -> None:
-        # The database may hold ready tasks that the worker has not seen.
-        self.search_due = True
-        # The worker holds nothing, so its next poll should ask whether any work is left for it.
-        self.idle_check_due = False
-        # An attempt has reported progress, which the next heartbeat writes.
-        self.has_progress = False
-        # When a task that a rate limit, a `RetryAfter`, a breaker or `steal_after` delays may be claimed.
-        self.next_claim_us: int | None = None
-        self._heartbeat_every_us = micros(lease_s) // RENEWALS_PER_LEASE
-        # The time of the last heartbeat, by the log's clock and by the monotonic clock.
-        self._heartbeat_us = last_heartbeat_us
-        self._heartbeat_at = 0.0
-        self._next_timer_us: int | None = None
-        self._has_unswept_changes = True
-        self._sweep_after = 0.0
-        self._is_sweep_postponed = False
-        self._contention_pause_s = self._contention_pause_until = 0.0
-
-    def contention_pause_s(self) -> float:
-        """Returns how much longer to wait before retrying what another transaction had locked."""
-        return max(self._contention_pause_until - steady(), 0) if self._contention_pause_s else 0
-
-    def heartbeat_is_due(self, now_us: int) -> bool:
-        if self.has_progress and steady() - self._heartbeat_at > _PROGRESS_EVERY_S:
-            return True
-        # The log's clock can also be set back.
-        return self._heartbeat_us is None or abs(now_us - self._heartbeat_us) >= self._heartbeat_every_us
-
-    def sweep_is_due(self, now_us: int) -> bool:
-        return steady() >= self._sweep_after if self._has_unswept_changes else self.timer_is_due(now_us)
-
-    def sweep_is_postponed(self) -> bool:
-        return self._is_sweep_postponed and steady() < self._sweep_after
-
-    def timer_is_due(self, now_us: int) -> bool:
-        return self._next_timer_us is not None and now_us >= self._next_timer_us
-
-    def claim_is_due(self, now_us: int) -> bool:
-        return self.next_claim_us is not None and now_us >= self.next_claim_us
-
-    def on_contention(self, is_contended: bool) -> None:
-        """Lengthens the worker's backoff if its last poll met another transaction's lock, or resets it."""
-        if is_contended:
-            longer_s = max(self._contention_pause_s * 1.5, _SHORTEST_CONTENTION_PAUSE_S)
-            self._contention_pause_s = min(longer_s, _LONGEST_CONTENTION_PAUSE_S)
-            self._contention_pause_until = steady() + self._contention_pause_s
-        else:
-            self._contention_pause_s = 0
-
-    def on_database_wait(self, waited_s: float) -> None:
-        """Postpones the worker's next check of timers if `waited_s` suggests a database outage.
-
-        That check expires leases, so other workers first get time to renew theirs. It is postponed only once.
-        """
-        if waited_s > _OUTAGE_S and not self._is_sweep_postponed:
-            self._is_sweep_postponed = self._has_unswept_changes = True
-            self._sweep_after = steady() + min(max(waited_s / 2, _OUTAGE_S), _LONGEST_GRACE_S)
-
-    def on_log_changed(self) -> None:
-        self._has_unswept_changes = True
-
-    def on_heartbeat(self, at_us: int) -> None:
-        self._heartbeat_us, self._heartbeat_at = at_us, steady()
-
-    def on_sweep(self, next_timer_us: int | None) -> None:
-        self._has_unswept_changes = self._is_sweep_postponed = False
-        self._next_timer_us, self._sweep_after = next_timer_us, steady() + _SWEEP_EVERY_S
-
-    def on_claim(self, retry_us: int | None, *, searched: bool) -> None:
-        """Notes `retry_us`, the time at which a task that is being held back may become claimable.
-
-        An earlier time that is already noted is kept, unless the poll has `searched` all the ready tasks.
-        """
-        times = [retry_us] if searched else [retry_us, self.next_claim_us]
-        self.next_claim_us = min(filter(None, times), default=None)
+_SHORTEST_TIMER_PAUSE_S = 0.004
+# Results go in a commit of their own, beside one that is on its way, only if there are at least this many.
+_MIN_OVERLAPPING_REPORTS = 8
 
 
 class _LostAttempt(NamedTuple):
@@ -174,6 +88,19 @@ class LostAttempts:
         return {claim: each.attempt for claim, each in self._lost.items() if each.lost_at < cutoff}
 
 
+@dataclass(slots=True)
+class _Poll:
+    """A `_Poll` holds a worker's part in one transaction, until that transaction has ended."""
+
+    reports: list[tuple[ClaimedTask, TaskReport]]
+    request: PollRequest | None = None
+    result: PollResult | None = None
+    preview: SweepPreview | None = None
+    has_searched: bool = False
+    # How many events that concern the worker the transaction had when the poll ended.
+    events_seen: int = 0
+
+
 class Poller(CommitHook):
     """A `Poller` holds a worker's claims, and does its database work: results, lease renewals and claims.
 
@@ -204,7 +131,7 @@ class Poller(CommitHook):
 
     Any thread may add to `incoming`, and call the methods that are marked as safe in any thread. The worker's
     own thread calls `set_loop_state`, `needs_poll` and `finish_if_drained`, which may change `loop_state`,
-    `state` and the schedule. All other changes are made by the thread that runs the current group commit.
+    `state` and the schedule. All other changes are made in the commit hook's methods, one thread at a time.
     """
 
     def __init__(
@@ -213,7 +140,7 @@ class Poller(CommitHook):
         registry: Registry,
         start_attempt: Callable[[ClaimedTask], RunningAttempt],
         wake_worker: Callable[[], None],
-        now_us: Callable[[], int],
+        engine: Engine,
         gate: IsolationGate,
     ) -> None:
         self.state: PollerState = "working"
@@ -233,9 +160,15 @@ class Poller(CommitHook):
             self._can_run,
             settings.only_run,
             self._latest_plan,
-            self.isolation.admit_suspect,
+            lambda won: self.isolation.admit_suspect([*won, *self._uncommitted_claims()]),
             policy_for=registry.policy_for,
         )
+        # The notifications that make the worker check for timers and cancels, and all that it listens to.
+        # A worker that ends when out of work may be waiting for a run that other workers finish.
+        self._sweep_topics: list[Topic] = ["work"] if settings.until == "stopped" else ["work", "settled"]
+        self.topics: list[Topic] = [*self._sweep_topics, *map(queue_topic, settings.queues or ())]
+        if settings.queues is None:
+            self.topics.append("ready")
         # When a transaction that included this poller last committed.
         self.committed_at = 0.0
         # The worker's state in its latest heartbeat, if it has written one.
@@ -244,9 +177,11 @@ class Poller(CommitHook):
         self._registry = registry
         self._start_attempt = start_attempt
         self._wake_worker = wake_worker
-        self._now_us = now_us
+        self._engine = engine
+        self._now_us = engine.database.now_us
         self._gate = gate
-        self._schedule = PollSchedule(settings.lease_s, now_us() if settings.kind == "guest" else None)
+        self._schedule = PollSchedule(settings.lease_s, self._now_us() if settings.kind == "guest" else None)
+        self._lookahead = Lookahead(settings.name, self._can_run, settings.concurrency)
         # The lock is reentrant because a signal handler may call `drain` while its own thread holds it.
         self._state_lock = threading.RLock()
         # When the grace period of `draining` ends, if there is one.
@@ -256,11 +191,20 @@ class Poller(CommitHook):
         self._has_skipped_async_steps = False
         # For each lane that this worker can run, whether the lane's function is async.
         self._lane_is_async: dict[str, bool] = {}
-        # The database's count of changes by other processes, as of the last poll.
+        # The database's counts of other processes' changes as of the last poll: those of all the worker's
+        # topics, and those that call for a sweep.
         self._epoch: int | None = None
-        # The poll that is in the current transaction, and how many relevant events that poll has seen.
-        self._uncommitted: tuple[PollRequest, PollResult] | None = None
-        self._events_seen = 0
+        self._sweep_epoch: int | None = None
+        # The polls of the transactions that have not ended.
+        self._polls: dict[Transaction, _Poll] = {}
+        # With this many results, a commit is worth preparing while another is on its way.
+        self._overlapping_reports = max(settings.concurrency // 2, _MIN_OVERLAPPING_REPORTS)
+        self._last_poll_had_waited = True
+        # A thread of the pool has been asked to commit, and has not begun yet.
+        self._is_commit_requested = False
+        # The last commit has failed, so the worker's own thread must make the next, and retry it.
+        self._has_failed = False
+        self._is_in_long_pause = False
         # For the worker of `app.run`: its run's version after the last transaction that read the run.
         self._run_version = 0
 
@@ -279,7 +223,7 @@ class Poller(CommitHook):
 
     def finish_if_drained(self) -> None:
         """Ends the worker's polling if it is draining, and has no running attempt or unrecorded result."""
-        if self.state == "draining" and not (self.running or self.reports):
+        if self.state == "draining" and not (self.running or self.reports or self._polls):
             self.finish()
 
     def set_loop_state(self, state: LoopState, blocked_by: str | None = None) -> None:
@@ -292,20 +236,18 @@ class Poller(CommitHook):
 
     # For the worker's loop
 
-    def needs_poll(self, epoch: int) -> bool:
-        """Returns whether the worker should start a transaction now.
-
-        `epoch` is a counter that rises when another process may have committed something, such as a new task.
-        """
+    def needs_poll(self) -> bool:
+        """Returns whether the worker should start a transaction now."""
         if self._finish_at is not None and steady() > self._finish_at:
             self.finish()
         if self._has_pending_work():
             return True
-        schedule = self._schedule
-        if epoch != self._epoch:
+        schedule, database = self._schedule, self._engine.database
+        if database.epoch_of(self.topics) != self._epoch:
             if self._free_slots():
                 return True
-            schedule.on_log_changed()
+            if self._epoch is None or database.epoch_of(self._sweep_topics) != self._sweep_epoch:
+                schedule.on_log_changed()
         now_us = self._now_us()
         if self._free_slots() and schedule.claim_is_due(now_us) and not schedule.contention_pause_s():
             return True
@@ -313,11 +255,33 @@ class Poller(CommitHook):
 
     def pause_s(self, longest_s: float) -> float:
         """Returns how long the worker may sleep before it checks again whether it needs the database."""
+        # This is set first, so that a commit which ends meanwhile either is seen here or wakes the worker.
+        self._is_in_long_pause = True
+        schedule, now_us = self._schedule, self._now_us()
+        if self._is_busy():
+            longest_s = min(longest_s, _BUSY_PAUSE_S)
         if not self._free_slots():
             longest_s = max(longest_s, _FULL_PAUSE_S)
-        elif (claim_us := self._schedule.next_claim_us) is not None:
-            longest_s = min(longest_s, max((claim_us - self._now_us()) / 1e6, _SHORTEST_PAUSE_S))
-        return min(longest_s, self._settings.lease_s / 10, self._schedule.contention_pause_s() or longest_s)
+        elif schedule.next_claim_us is not None:
+            longest_s = min(longest_s, max((schedule.next_claim_us - now_us) / 1e6, _SHORTEST_PAUSE_S))
+        pause_s = min(
+            longest_s,
+            max(schedule.seconds_until_timer(now_us), _SHORTEST_TIMER_PAUSE_S),
+            self._settings.lease_s / 10,
+            schedule.contention_pause_s() or longest_s,
+        )
+        self._is_in_long_pause = pause_s > _FULL_PAUSE_S
+        return pause_s
+
+    def deliver(self, claim: ClaimedTask, report: TaskReport) -> None:
+        """Takes an attempt's outcome, and sees that a transaction records it. Safe in any thread.
+
+        If a commit is under way, the next one includes the outcome, or else `on_room` asks for a commit.
+        """
+        self.incoming.append((claim, report))
+        if not self._is_commit_requested and (self._engine.is_idle or self._is_worth_overlapping()):
+            self._engine.threads.finish_current_job()
+            self._request_commit()
 
     @property
     def next_claim_us(self) -> int | None:
@@ -335,48 +299,79 @@ class Poller(CommitHook):
     # The commit hook
 
     def prefetch(self, transaction: Transaction) -> None:
-        if self.state != "finished":
-            self._collect_incoming()
-            transaction.load([claim.stream for claim, _ in self.reports])
+        if self.state == "finished":
+            return
+        database, schedule = self._engine.database, self._schedule
+        epoch, sweep_epoch = database.epoch_of(self.topics), database.epoch_of(self._sweep_topics)
+        is_announced = False
+        if epoch != self._epoch:
+            if self._epoch is None:
+                self._lookahead.forget()
+            is_announced = self._epoch is not None and sweep_epoch == self._sweep_epoch
+            self._epoch, self._sweep_epoch, schedule.search_due = epoch, sweep_epoch, True
+            if not is_announced:
+                schedule.on_log_changed()
+        self._lookahead.begin(transaction, epoch, is_announced=is_announced)
+        self._collect_incoming()
+        # The runs of a commit that is on its way are not in the cache, so their results wait for it.
+        is_in_use = self._lookahead.is_in_use_elsewhere()
+        sent = {id(each) for other in self._polls.values() for each in other.reports}
+        reports = [
+            each
+            for each in self.reports
+            if not (is_in_use and (id(each) in sent or is_in_use(each[0].stream)))
+        ]
+        self._polls[transaction] = _Poll(reports)
+        if reports:
+            transaction.load([claim.stream for claim, _ in reports])
 
     def before_commit(self, transaction: Transaction) -> None:
-        self._uncommitted = None
-        if self.state == "finished":
+        current = self._polls.get(transaction)
+        if current is None or self.state == "finished":
             return
-        # On PostgreSQL, a report that came after `prefetch` would cost another round trip, so it waits.
-        if transaction.connection.is_only_writer:
-            self._collect_incoming()
-        if transaction.epoch != self._epoch:
-            self._epoch, self._schedule.search_due = transaction.epoch, True
-            self._schedule.on_log_changed()
         # This is set before the gate is read, so that of two workers at least one sees the other.
-        self._events_seen, self.isolation.is_claiming = 0, True
-        request = self._build_request(transaction)
-        self.isolation.is_claiming = request is not None and request.slots > 0
-        if request:
-            self._uncommitted = request, poll(transaction, request)
-            self._events_seen = self._relevant_events(transaction)
+        self.isolation.is_claiming = True
+        request, wants_preview = self._build_request(transaction, current.reports)
+        if request is not None:
+            current.request, current.result = request, poll(transaction, request)
+            current.events_seen = self._relevant_events(transaction)
+            if current.reports:
+                self._last_poll_had_waited = transaction.connection.has_waited
+        self.isolation.is_claiming = any(self._uncommitted_claims())
+        if wants_preview:
+            current.preview = SweepPreview(transaction, self.running, self._now_us())
+        if self.claimant.only_run is None and self.state == "working":
+            current.has_searched = self._lookahead.read_ahead(transaction)
+        if wants_preview or self._gate.owner is not None:
+            transaction.must_commit_alone = True
 
     def after_commit(self, transaction: Transaction) -> None:
-        if self.state == "finished":
+        if (current := self._polls.get(transaction)) is None:
             return
-        if self._uncommitted is not None:
-            self._apply_result(*self._uncommitted, transaction)
-            self._uncommitted = None
-        self.committed_at = steady()
-        self._schedule.on_database_wait(self.committed_at - transaction.asked_at)
-        if events := self._relevant_events(transaction):
-            self._schedule.on_log_changed()
-            self._schedule.search_due |= events != self._events_seen
-            if self.claimant.only_run is not None and (run := transaction.peek(self.claimant.only_run)):
-                self._run_version = run.state.version
+        self._lookahead.after_commit(transaction)
+        if self.state != "finished":
+            self._apply(current, transaction)
+        del self._polls[transaction]
+        self.isolation.is_claiming = any(self._uncommitted_claims())
         if self.state != "working":
             self.finish_if_drained()
-            if self.state != "draining":
-                self._wake_worker()
+        if self.state == "finished" or (self._is_in_long_pause and (current.request or self._is_busy())):
+            self._wake_worker()
 
-    def on_idle(self) -> None:
-        if self._has_pending_work():
+    def after_rollback(self, transaction: Transaction) -> None:
+        self._polls.pop(transaction, None)
+        self._lookahead.after_rollback(transaction)
+        self._schedule.search_due = True
+
+    def on_room(self) -> None:
+        if self._is_commit_requested:
+            return
+        if not self._engine.is_idle:
+            if self._is_worth_overlapping():
+                self._request_commit()
+        elif self.incoming:
+            self._request_commit()
+        elif self._has_pending_work() or (self._schedule.needs_full_sweep and not self._has_failed):
             self._wake_worker()
 
     def on_error(self, error: Exception) -> None:
@@ -384,33 +379,93 @@ class Poller(CommitHook):
         self.finish()
         self._wake_worker()
 
+    def _request_commit(self) -> None:
+        """Has a thread of the pool commit the results.
+
+        It does so after the steps that are waiting to begin.
+        """
+        if self._has_failed:
+            self._wake_worker()
+            return
+        self._is_commit_requested = True
+        try:
+            self._engine.threads.submit(self._commit_results)
+        except RuntimeError:
+            self._wake_worker()
+
+    def _commit_results(self) -> None:
+        self._is_commit_requested = False
+        if self.state == "finished":
+            return
+        try:
+            if self.incoming and (self._engine.is_idle or self._is_worth_overlapping()):
+                self._engine.run_hooks_from_pool()
+        except Exception:
+            # The results are kept. The worker's own thread tries again, and logs the error.
+            self._has_failed = True
+            self._wake_worker()
+
+    def _is_worth_overlapping(self) -> bool:
+        return len(self.incoming) >= self._overlapping_reports and self._engine.has_room()
+
+    def _is_busy(self) -> bool:
+        """Returns whether the worker has anything to watch, apart from timers and notifications."""
+        is_waiting = (
+            self._schedule.has_unswept_changes or self._schedule.search_due or self.state != "working"
+        )
+        return is_waiting or bool(self.running or self.reports or self.lost.attempts())
+
+    def _uncommitted_claims(self) -> list[ClaimedTask]:
+        return [claim for each in self._polls.values() if each.result for claim in each.result.claimed]
+
     def _collect_incoming(self) -> None:
-        while self.incoming:
+        count, half = len(self.incoming), self._overlapping_reports
+        # Half of the results are left for a second commit, which is prepared while the first is on its way.
+        if count >= 2 * half and not self._last_poll_had_waited and self._engine.database.has_spare_writer():
+            count = half
+        for _ in range(count):
             claim, report = self.incoming.popleft()
             self.reports.append((claim, report))
             # Every report but a `MoveTimeout` ends its attempt.
             if type(report) is not MoveTimeout and self.running.pop(claim, None) is None:
                 self.lost.discard(claim)
 
-    def _build_request(self, transaction: Transaction) -> PollRequest | None:
-        """Returns what the worker needs from this transaction, such as new claims, or None for nothing."""
-        schedule, slots = self._schedule, self._free_slots()
-        # Reading PostgreSQL's clock costs a round trip, which a transaction with nothing to do is spared.
-        now_us = transaction.now_us if transaction.connection.is_only_writer else self._now_us()
-        sweep = schedule.idle_check_due or schedule.sweep_is_due(now_us)
+    def _build_request(
+        self, transaction: Transaction, reports: list[tuple[ClaimedTask, TaskReport]]
+    ) -> tuple[PollRequest | None, bool]:
+        """Returns what the worker needs from this transaction, such as new claims, or None for nothing.
+
+        Also returns whether to preview a sweep at the end of the transaction.
+        """
+        schedule, now_us, is_only_poll = self._schedule, self._now_us(), len(self._polls) == 1
+        slots = self._free_slots()
+        if slots and not is_only_poll:
+            slots = max(slots - len(self._uncommitted_claims()), 0)
+        may_end = self._settings.until != "stopped" and not self.running and is_only_poll
+        sweep, wants_preview = schedule.idle_check_due or schedule.sweep_is_due(now_us), False
+        if sweep and not (may_end or schedule.needs_full_sweep or schedule.timer_is_due(now_us)):
+            wants_preview = SweepPreview.is_worthwhile(transaction, self.running)
+            sweep = not wants_preview
+        beat = self._heartbeat_is_due(now_us)
+        if sweep or beat:
+            # Leases are renewed and expired only by the database's own time.
+            now_us = transaction.stop_assuming()
         if sweep:
-            # The wait is measured after this query, because a pooler keeps clients waiting through an outage.
-            now_us = transaction.now_us
+            # The wait is measured after that query, because a pooler keeps clients waiting through an outage.
             schedule.on_database_wait(steady() - transaction.asked_at)
             if schedule.sweep_is_postponed():
                 sweep = schedule.idle_check_due = False
-        beat = self._heartbeat_is_due(now_us)
-        schedule.search_due |= schedule.claim_is_due(now_us)
-        search = schedule.search_due or sweep or beat
-        if not (self.reports or sweep or beat or (slots and (search or self._relevant_events(transaction)))):
-            return None
-        request = PollRequest(self.claimant, self.reports, slots, search=search, fire_timers=sweep)
-        request.ask_if_idle = sweep and self._settings.until != "stopped" and not self.running
+        if beat or (sweep and may_end) or (slots and schedule.claim_is_due(now_us)):
+            self._lookahead.forget()
+            schedule.search_due = True
+        # The poll that is on its way may yet ask for a search.
+        search = schedule.search_due or sweep or (bool(reports) and not is_only_poll)
+        if not (reports or sweep or beat or (slots and (search or self._relevant_events(transaction)))):
+            return None, wants_preview
+        schedule.search_due = False
+        request = PollRequest(self.claimant, reports, slots, search=search, fire_timers=sweep)
+        request.lookahead = self._lookahead if self.claimant.only_run is None else None
+        request.ask_if_idle = sweep and may_end
         if sweep or beat:
             request.held = list(self.running)
         if beat:
@@ -419,7 +474,28 @@ class Poller(CommitHook):
             state: ReportedStatus = "working" if self.state == "working" else "draining"
             heartbeat = self._settings.heartbeat(state, self._registry.codes())
             request.heartbeat = heartbeat._replace(blocked_by=self._loop_blocked_by)
-        return request
+        return request, wants_preview
+
+    def _apply(self, current: _Poll, transaction: Transaction) -> None:
+        """Acts on the outcome of a committed transaction, whether or not the worker has polled in it."""
+        schedule, self._has_failed = self._schedule, False
+        if (preview := current.preview) is not None:
+            if preview.finds_nothing():
+                schedule.on_sweep(preview.next_due_us)
+            else:
+                schedule.on_sweep_needed()
+        if self.claimant.only_run is None:
+            schedule.search_due |= self._lookahead.may_have_tasks(has_searched=current.has_searched)
+        if current.request is not None and current.result is not None:
+            self._apply_result(current.request, current.result, transaction)
+        self.committed_at = steady()
+        schedule.on_database_wait(self.committed_at - transaction.asked_at)
+        if events := self._relevant_events(transaction):
+            if transaction.needs_sweep:
+                schedule.on_log_changed()
+            schedule.search_due |= events != current.events_seen
+            if self.claimant.only_run is not None and (run := transaction.peek(self.claimant.only_run)):
+                self._run_version = run.state.version
 
     def _apply_result(self, request: PollRequest, result: PollResult, transaction: Transaction) -> None:
         """Acts on the outcome of the worker's committed transaction.
@@ -428,8 +504,9 @@ class Poller(CommitHook):
         tasks.
         """
         schedule, is_contended = self._schedule, transaction.contended
-        self.reports = result.deferred
-        schedule.search_due = is_contended or len(result.claimed) >= request.slots
+        sent = set(map(id, request.reports))
+        self.reports = [*result.deferred, *(each for each in self.reports if id(each) not in sent)]
+        schedule.search_due |= is_contended or len(result.claimed) >= request.slots
         schedule.on_contention(is_contended)
         if request.fire_timers:
             schedule.on_sweep(result.next_due_us)
@@ -451,7 +528,6 @@ class Poller(CommitHook):
                 self.reports.append((claim, ReleaseTask(claim.task.id, claim.fence)))
         if self._gate.owner is self.isolation:
             self.isolation.on_owner_commit(result.claimed)
-        self.isolation.is_claiming = False
         if self._settings.until != "stopped":
             self._finish_if_out_of_work(request, result, is_contended=is_contended)
 
@@ -461,6 +537,7 @@ class Poller(CommitHook):
         If the worker is limited to one run and that run has ended, the worker drains for a short time first.
         """
         is_idle = not (self.running or self.reports or is_contended or self.lost.any_being_cancelled())
+        is_idle = is_idle and len(self._polls) == 1
         nothing_is_due = (
             self._settings.until == "drained"
             and request.ask_if_idle

@@ -15,7 +15,7 @@ from types import FrameType
 from typing import NoReturn
 
 from orchestrator import current_attempt
-from orchestrator.worker import threads as worker_threads
+from orchestrator.worker import thread_leaks
 
 logger = logging.getLogger("orchestrator")
 
@@ -125,7 +125,7 @@ def _exit_blockers() -> list[str]:
     Daemon threads that a step started are included, because Python joins those of a `ThreadPoolExecutor`.
     """
     threads = (each for each in threading.enumerate() if each is not threading.main_thread())
-    names = [each.name for each in threads if not each.daemon or worker_threads.was_started_by_a_step(each)]
+    names = [each.name for each in threads if not each.daemon or thread_leaks.was_started_by_a_step(each)]
     return names + [child.name for child in multiprocessing.active_children()]
 
 

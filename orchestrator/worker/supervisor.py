@@ -17,6 +17,7 @@ from orchestrator.engine.group_commit import Engine
 from orchestrator.errors import OrchestratorError
 from orchestrator.scheduling.worker_liveness import release_claims_of
 from orchestrator.store.database import Database
+from orchestrator.thread_pool import ThreadPool
 from orchestrator.worker.settings import host_name
 
 logger = logging.getLogger("orchestrator")
@@ -141,7 +142,7 @@ def release_tasks(database: Database, worker: str, pid: int, actor: str) -> None
     job = partial(release_claims_of, worker=worker, host=host_name(), pid=pid, actor=actor)
     try:
         with closing(database):
-            Engine(database, owned_resources.settle_or_defer).commit(job, _LOCK_WAIT_S)
+            Engine(database, owned_resources.settle_or_defer, ThreadPool()).commit(job, _LOCK_WAIT_S)
     except OrchestratorError as error:
         logger.warning("Any tasks of worker %r must wait for their leases: %s", worker, error)
 

@@ -23,7 +23,6 @@ from orchestrator.rules.workers import ReportedStatus
 from orchestrator.scheduling import worker_liveness
 from orchestrator.scheduling.claim import ClaimedTask
 from orchestrator.scheduling.worker_transactions import record_all
-from orchestrator.store.connection import Topic
 from orchestrator.worker import crash_isolation, middleware_and_lifespan, shutdown, view_threads
 from orchestrator.worker.attempt import RunningAttempt
 from orchestrator.worker.blocked_loop import BlockedLoopGuard
@@ -32,7 +31,7 @@ from orchestrator.worker.event_loop import EventLoop
 from orchestrator.worker.hung_steps import ProcessRestarter
 from orchestrator.worker.poller import Poller
 from orchestrator.worker.settings import DEFAULT_LEASE_S, WorkerSettings
-from orchestrator.worker.threads import ThreadLeakReporter
+from orchestrator.worker.thread_leaks import ThreadLeakReporter
 
 logger = logging.getLogger("orchestrator")
 
@@ -77,9 +76,7 @@ class Worker:
         self._wake = self._listener.wake
         # A step may call `app.run`, whose worker must not wait for that step to leave the process's gate.
         gate = crash_isolation.PROCESS if settings.kind == "worker" else crash_isolation.IsolationGate()
-        self._poller = Poller(
-            settings, config.registry, self._start_attempt, self._wake, config.engine.database.now_us, gate
-        )
+        self._poller = Poller(settings, config.registry, self._start_attempt, self._wake, config.engine, gate)
         self._restarter = ProcessRestarter(settings, self._poller, replace)
         has_no_clients = config.deps is None and config.lifespan is None
         self._loop_guard = BlockedLoopGuard(
@@ -157,9 +154,7 @@ class Worker:
                     stack.enter_context(config.maintenance())
                 for name in settings.queues or ():
                     config.warn_if_unknown(name, f"Worker {settings.name!r} is told to serve")
-                # A worker that ends when out of work may be waiting for a run that other workers finish.
-                topics: list[Topic] = ["work"] if settings.until == "stopped" else ["work", "settled"]
-                with self._listener.subscribed(topics):
+                with self._listener.subscribed(poller.topics):
                     while poller.state != "finished":
                         self._wait_until_poll_is_needed()
                         self._poll()
@@ -194,9 +189,7 @@ class Worker:
 
     def _wait_until_poll_is_needed(self) -> None:
         database, poller = self._engine.database, self._poller
-        while not (
-            poller.state == "finished" or (self._engine.is_idle and poller.needs_poll(database.epoch))
-        ):
+        while not (poller.state == "finished" or (self._engine.is_idle and poller.needs_poll())):
             self._supervise()
             pause_s = poller.pause_s(database.refresh_interval_s())
             if not self._listener.wait(self._loop_guard.pause_s(pause_s) if self._loop.is_used else pause_s):
@@ -242,21 +235,13 @@ class Worker:
 
     def _deliver(self, claim: ClaimedTask, report: TaskReport) -> None:
         """Takes an attempt's outcome, in the attempt's thread, and sees that a transaction records it."""
-        self._poller.incoming.append((claim, report))
+        if self._has_ended:
+            self._poller.incoming.append((claim, report))
+        else:
+            self._poller.deliver(claim, report)
+        # The worker may have ended in the meantime.
         if self._has_ended:
             self._record_late_results()
-        elif not self._engine.is_idle:
-            # The next transaction includes the report, or else `Poller.on_idle` asks for a transaction.
-            return
-        elif self._config.threads.reserve_current_thread():
-            # No other result is about to join this one, so a thread switch would only add delay.
-            try:
-                self._engine.run_hooks()
-            except Exception:
-                # The report is kept. The worker's own thread tries again, and logs the error.
-                self._wake()
-        else:
-            self._wake()
 
     def _shut_down(self) -> None:
         """Stops polling, abandons the attempts that still run, and writes the worker's last heartbeat."""

@@ -24,6 +24,7 @@ from orchestrator.scheduling import worker_transactions as poll
 from orchestrator.scheduling.claim import ClaimedTask
 from orchestrator.scheduling.limits import QueueCapacity
 from orchestrator.store.archive import Archive
+from orchestrator.store.assumptions import Assumptions
 from orchestrator.worker.context.call_record import CallRecord
 from orchestrator.worker.context.calls import StepCalls
 from orchestrator.worker.settings import WorkerSettings
@@ -231,6 +232,12 @@ def late_error_ignored():
 def limit_ignored():
     """A queue's running tasks take up none of its slots."""
     return patch.object(QueueCapacity, "_is_limited", lambda *_: False)
+
+
+@breaks("policies", 0)
+def trust_cached_settings():
+    """A transaction assumes that the queues' cached settings are current, and the database does not check."""
+    return patch.object(Assumptions, "add_empty_query", lambda *_, **__: None)
 
 
 @breaks("log", 0)

@@ -32,6 +32,7 @@ from orchestrator.store.postgres import driver_options, transaction_sql
 from orchestrator.store.postgres.connection import PipelinedConnection, SqlAlchemyConnection
 from orchestrator.store.postgres.errors import NoAnswer
 from orchestrator.store.postgres.pipeline import Pipeline
+from orchestrator.store.postgres.server_clock import ServerClock
 from orchestrator.store.postgres.url import DEFAULT_PORT, hosts_of
 from orchestrator.store.postgres.watchdog import LibpqControl, Watchdog, WatchedTransaction
 from orchestrator.store.tables import VERSION_TABLE
@@ -75,6 +76,7 @@ class ConnectionFactory:
     ) -> None:
         # This is None until a connection has succeeded.
         self.info: PostgresInfo | None = None
+        self.clock = ServerClock()
         self.dialer = Dialer(source, name)
         self.watchdog = Watchdog(self.open_pipeline, name)
         self._name = name
@@ -93,7 +95,7 @@ class ConnectionFactory:
         try:
             info = self._read_info(pipeline)
             pipeline.prepares = not info.is_behind_pooler
-            connection = PipelinedConnection(pipeline, info.schema)
+            connection = PipelinedConnection(pipeline, info.schema, self.clock)
             if self._needs_upgrade(connection):
                 self.alter_schema(info.schema, partial(self._upgrade, info.schema))
         except BaseException:
@@ -104,7 +106,7 @@ class ConnectionFactory:
 
     def _read_info(self, pipeline: Pipeline) -> PostgresInfo:
         [(pid, encoding, is_standby, synchronous)] = pipeline.execute(_READ_INFO)
-        schema = PipelinedConnection(pipeline, "").resolve_schema(self.schema)
+        schema = PipelinedConnection(pipeline, "", self.clock).resolve_schema(self.schema)
         if encoding not in ("UTF8", "SQL_ASCII"):
             raise StoreError(
                 f"The database {self._name} is in {encoding}, which cannot hold all text. Use one in UTF8."

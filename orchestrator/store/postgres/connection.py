@@ -1,6 +1,6 @@
 """This module implements `Connection` for PostgreSQL, on a libpq pipeline or a SQLAlchemy connection."""
 
-import os
+import random
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -13,18 +13,24 @@ from sqlalchemy import func, select, text
 
 from orchestrator.clock import steady
 from orchestrator.events.envelope import NewRecord, Record
-from orchestrator.store.connection import Connection, Row, Topic, encode_collections
+from orchestrator.limits import MAX_POSITION
+from orchestrator.store.assumptions import MAX_CLOCK_LAG_US, Stale
+from orchestrator.store.connection import Connection, QueryResult, Row, Topic, encode_collections
 from orchestrator.store.postgres import backend_processes, transaction_sql
 from orchestrator.store.postgres.errors import StandbyWarning, UnconfirmedCommit
 from orchestrator.store.postgres.listener import channel
-from orchestrator.store.postgres.pipeline import Pipeline, QueryResult
-from orchestrator.store.statement_builders import APPEND, Insert, Query, Statement, constant
+from orchestrator.store.postgres.pipeline import Pipeline
+from orchestrator.store.postgres.server_clock import ServerClock
+from orchestrator.store.statement_builders import APPEND, Insert, Query, R, Statement, constant
 from orchestrator.store.tables import EVENTS, FORMAT, VERSION_TABLE
 
 # A reading of PostgreSQL's clock is reused for this long.
 _FRESH_S = 0.005
+# An estimate of PostgreSQL's time may be this far ahead of it when the transaction arrives.
+_MAX_CLOCK_LEAD_US = 2_000
 _SHARDS = 1_024
 _SEQUENCE = f"{EVENTS.name}_position_seq"
+_random = random.SystemRandom()
 
 
 class ClockReading(NamedTuple):
@@ -94,30 +100,25 @@ _RESOLVE_SCHEMA = Statement(
 class PostgresConnection(Connection):
     """This base class has the operations on PostgreSQL that do not depend on how statements are sent."""
 
-    is_only_writer = False
+    _new_events = transaction_sql.NEW_EVENTS
 
     def __init__(self, schema: str) -> None:
         self.schema = schema
-        self.shard = _random_shard()
+        self.shard = _random.randrange(_SHARDS)
         # This transaction's latest reading of PostgreSQL's clock.
         self.clock: ClockReading | None = None
         # The latest event that this transaction has appended. Finding it in the log proves the commit.
         self.last_event: NewRecord | Record | None = None
 
     def insert(self, statement: Insert, rows: Sequence[Row]) -> None:
-        for arrays in transaction_sql.batches(statement, rows):
-            self.send(transaction_sql.bulk_insert(statement), **arrays)
+        self._insert(statement, rows)
 
-    def append(self, events: Sequence[NewRecord], *, return_positions: bool) -> Sequence[int]:
-        if not return_positions:
-            self.insert(APPEND, events)
-            return ()
-        statement = transaction_sql.bulk_insert(APPEND, returning=True)
-        return [
-            position
-            for arrays in transaction_sql.batches(APPEND, events)
-            for (position,) in self.rows(statement, **arrays)
-        ]
+    def append(self, events: Sequence[NewRecord]) -> Callable[[], dict[str, int]]:
+        self.last_event, results = events[-1], self._insert(APPEND, events)
+        return lambda: {stream: position for rows in results for stream, position in rows}
+
+    def lock_rows(self, query: Query[R], /, **parameters: Any) -> Callable[[], list[R]]:
+        return self.fetch_later(query, **parameters)
 
     def lock_and_read(
         self, heads: dict[str, int], *, lock: Collection[str]
@@ -172,9 +173,6 @@ class PostgresConnection(Connection):
     def has_tables(self) -> bool:
         return bool(self.rows(_HAS_TABLES, schema=self.schema))
 
-    def index_entries_read(self, index: str) -> list[Row]:
-        return self.send(_INDEX_ENTRIES_READ, index=self._qualified(index))
-
     def end_transactions_of(self, claims: Collection[tuple[str, int]]) -> None:
         backend_processes.terminate_for_claims(self, self.schema, claims)
 
@@ -187,11 +185,15 @@ class PostgresConnection(Connection):
         [(schema,)] = self.rows(_RESOLVE_SCHEMA, schema=configured)
         return str(schema)
 
+    def _insert(self, insert: Insert, rows: Sequence[Row]) -> list[list[Row]]:
+        statement = transaction_sql.bulk_insert(insert)
+        return [self.send(statement, **arrays) for arrays in transaction_sql.batches(insert, rows)]
+
     def _read_clock(self) -> int:
         """Reads PostgreSQL's clock. The round trip also brings the results of all queued statements."""
-        [(now_us,)] = self.rows(transaction_sql.CLOCK)
-        self.clock = ClockReading(now_us, steady())
-        return int(now_us)
+        [(server_us, moved_us)] = self.rows(transaction_sql.CLOCK)
+        self.clock = ClockReading(server_us + moved_us, steady())
+        return self.clock.database_us
 
     def _qualified(self, name: str) -> str:
         return f"{transaction_sql.quote(self.schema)}.{name}"
@@ -216,44 +218,72 @@ class SqlAlchemyConnection(PostgresConnection):
 class PipelinedConnection(PostgresConnection):
     """A pipelined connection runs one transaction after another, with as few round trips as possible.
 
-    It sends `BEGIN` together with the first query, and the final writes together with `COMMIT`.
+    It sends `BEGIN` together with the first query, and the final writes together with `COMMIT`. So an
+    optimistic transaction, which has no query to wait for, takes one round trip.
     """
 
-    def __init__(self, pipeline: Pipeline, schema: str) -> None:
+    can_check_assumptions = True
+
+    def __init__(self, pipeline: Pipeline, schema: str, server_clock: ServerClock) -> None:
         super().__init__(schema)
         self.pipeline = pipeline
+        self._server_clock = server_clock
         # The key by which another connection can find this connection's transactions. See
         # `backend_processes.py`.
         self.key = backend_processes.new_key()
         self.may_be_in_transaction = False
         self._standby_warning = StandbyWarning()
         pipeline.raw.add_notice_handler(self._standby_warning.on_notice)
-        # The statements that begin the current transaction, until they are sent.
+        # The statements that begin the current transaction.
         self._unsent_begin: list[transaction_sql.RawStatement] = []
         self._topics_to_notify: set[Topic] = set()
         # The statements given to `prefetch`, each with its result once it has been sent.
         self._prefetched: dict[Statement, QueryResult | None] = {}
+        self._reads_after_commit: list[tuple[Statement, dict[str, Any], QueryResult]] = []
+        # The readings of the clock that have been sent and not yet received, each with the time of sending.
+        # A check of assumptions is such a reading too.
+        self._awaited_readings: list[tuple[QueryResult, float]] = []
+        self._has_unchecked_estimate = False
+        # A failed check stops only the inserts that follow it. If there is any other write, the commit must
+        # wait for the check's result.
+        self._has_written = self._must_check_before_commit = self._is_stale = False
 
     def begin(self, statements: list[transaction_sql.RawStatement]) -> None:
         """Starts a transaction. Its opening statements, such as `BEGIN`, are sent with the first query."""
         self._unsent_begin, self._topics_to_notify, self._prefetched = statements, set(), {}
-        self.last_event = self.clock = None
-        # An update walks all the versions of its row that some open transaction keeps alive. Picking a new
-        # row of the run counters for each transaction spreads those versions over many rows.
-        self.shard = _random_shard()
+        self._reads_after_commit, self._awaited_readings = [], []
+        self.last_event = self.clock = self._assumptions = self.on_commit_sent = None
+        self.is_optimistic = self.has_begun = self.has_waited = self._has_unchecked_estimate = False
+        self._has_written = self._must_check_before_commit = self._is_stale = False
+        # An update walks all the versions of its row that some open transaction keeps alive. Moving on to
+        # another row of the run counters for each transaction spreads those versions over many rows.
+        self.shard = (self.shard + (self.key | 1)) % _SHARDS
 
     def commit(self, sender: bytes = b"") -> None:
-        """Commits, and then sends the transaction's `NOTIFY` messages.
+        """Commits, and then sends the transaction's `NOTIFY` messages. Raises `Stale` if it wrote nothing.
 
-        Their payload is `sender`, by which this process recognises and ignores its own messages.
+        The messages' payload is `sender`, by which this process recognises and ignores its own.
         """
-        if self._unsent_begin:
+        if not (self.has_begun or self._assumptions or self._reads_after_commit):
             return
+        self._send_opening()
+        if self._must_check_before_commit or self._is_stale:
+            self.wait()
+        for statement, parameters, result in self._reads_after_commit:
+            self._queue(statement, parameters, result)
+        if self._reads_after_commit and not self._awaited_readings:
+            self._send_reading(transaction_sql.CLOCK, {})
         committed = self.pipeline.send(b"COMMIT")
         # These follow the commit, since a commit that notifies holds a cluster-wide lock while it flushes.
-        for topic in self._topics_to_notify:
-            self.pipeline.send(transaction_sql.NOTIFY, [channel(self.schema, topic).encode(), sender])
+        if self._topics_to_notify:
+            channels = (channel(self.schema, topic) for topic in self._topics_to_notify)
+            self.pipeline.send(
+                transaction_sql.NOTIFY, [transaction_sql.channel_array(channels).encode(), sender]
+            )
         try:
+            if self.on_commit_sent is not None:
+                self.pipeline.flush()
+                self.on_commit_sent()
             self.pipeline.sync()
         except psycopg.Error:
             if not committed.done:
@@ -263,6 +293,7 @@ class PipelinedConnection(PostgresConnection):
             self.pipeline.close()
             raise UnconfirmedCommit
         self.may_be_in_transaction = False
+        self._receive_readings()
 
     def rollback(self) -> None:
         self.pipeline.discard()
@@ -272,18 +303,35 @@ class PipelinedConnection(PostgresConnection):
         self.may_be_in_transaction &= self.pipeline.is_broken
 
     def send(self, statement: Statement, **parameters: Any) -> QueryResult:
-        if self._unsent_begin:
-            self.may_be_in_transaction = True
-            for raw_statement in self._unsent_begin:
-                self.pipeline.send(*raw_statement)
-            self._unsent_begin = []
-            self._prefetched = {each: self.send(each) for each in self._prefetched}
-        sql_text, defaults = transaction_sql.compiled(statement, self.schema)
-        values = [_encode(parameters.get(name, default)) for name, default in defaults.items()]
-        return self.pipeline.send(sql_text, values, once=statement.once)
+        self._send_opening()
+        if statement.clause.is_dml:
+            self._has_written = True
+            self._must_check_before_commit |= bool(self._awaited_readings)
+        return self._queue(statement, parameters)
+
+    def read_after_commit(self, statement: Statement, **parameters: Any) -> QueryResult:
+        # The query is sent just before `COMMIT`, so that the transaction's planner settings apply to it.
+        self._reads_after_commit.append((statement, parameters, result := QueryResult()))
+        return result
+
+    def index_entries_read(self, index: str) -> QueryResult:
+        return self.read_after_commit(_INDEX_ENTRIES_READ, index=self._qualified(index))
+
+    def check_assumptions(self) -> None:
+        if self._assumptions or self._awaited_readings or self._has_unchecked_estimate:
+            self._send_opening()
+            self.wait()
+
+    def now_us(self) -> int:
+        if self.is_optimistic and not self.has_waited and (estimate_us := self._server_clock.estimate_us()):
+            self._has_unchecked_estimate = True
+            return estimate_us
+        return super().now_us()
 
     def prefetch(self, statement: Statement) -> Callable[[], list[Row]]:
         def rows() -> list[Row]:
+            if not self.has_waited:
+                self._read_clock()
             result = self._prefetched[statement]
             return result if result is not None and result.done else self.rows(statement)
 
@@ -291,16 +339,21 @@ class PipelinedConnection(PostgresConnection):
         return rows
 
     def wait(self) -> None:
+        if not self.has_begun:
+            return
+        if self._prefetched and not self.has_waited:
+            self._prefetched = {each: self.send(each) for each in self._prefetched}
+            if not self._awaited_readings:
+                self._send_reading(transaction_sql.CLOCK, {})
+        self.has_waited = True
         self.pipeline.sync()
+        self._must_check_before_commit = False
+        self._receive_readings()
 
     def rows(self, statement: Statement, **parameters: Any) -> list[Row]:
         result = self.send(statement, **parameters)
-        self.pipeline.sync()
+        self.wait()
         return result
-
-    def append(self, events: Sequence[NewRecord], *, return_positions: bool) -> Sequence[int]:
-        self.last_event = events[-1]
-        return super().append(events, return_positions=return_positions)
 
     def make_reads_durable(self) -> None:
         self.send(_WAIT_FOR_STANDBYS)
@@ -308,14 +361,77 @@ class PipelinedConnection(PostgresConnection):
     def notify(self, topic: Topic) -> None:
         self._topics_to_notify.add(topic)
 
+    def _insert(self, insert: Insert, rows: Sequence[Row]) -> list[list[Row]]:
+        self._send_opening()
+        self._has_written, statement = True, transaction_sql.bulk_insert(insert)
+        return [self._queue(statement, arrays) for arrays in transaction_sql.batches(insert, rows)]
+
+    def _read_clock(self) -> int:
+        self._send_opening()
+        self._send_reading(transaction_sql.CLOCK, {})
+        self.wait()
+        assert self.clock is not None
+        return self.clock.database_us
+
+    def _send_opening(self) -> None:
+        """Queues what must precede the next statement: `BEGIN`, and the check of any new assumptions."""
+        if not self.has_begun:
+            self.has_begun, self.may_be_in_transaction = True, bool(self._unsent_begin)
+            for raw_statement in self._unsent_begin:
+                self.pipeline.send(*raw_statement)
+        if self._assumptions or self._has_unchecked_estimate:
+            self._send_check()
+
+    def _send_check(self) -> None:
+        queries: list[Statement] = []
+        parameters: dict[str, Any] = {}
+        if assumptions := self._assumptions:
+            queries, parameters = assumptions.empty_queries, assumptions.parameters
+            if assumptions.heads:
+                queries.append(transaction_sql.CHANGED_HEADS)
+                parameters["heads"] = {stream: head.hex() for stream, head in assumptions.heads.items()}
+            # The check is a second statement, so that it sees what the locks' last holders wrote.
+            if locks := list(assumptions.locks):
+                self._queue(transaction_sql.REQUIRE_LOCKS, {"streams": locks, "count": len(locks)})
+        clock, earliest_us, latest_us = self._server_clock, 0, MAX_POSITION
+        if self._has_unchecked_estimate:
+            server_us = (clock.estimate_us() or 0) - clock.moved_us
+            earliest_us = server_us - _MAX_CLOCK_LEAD_US
+            latest_us = server_us + MAX_CLOCK_LAG_US + clock.round_trip_us
+        parameters |= {
+            "clock_earliest_us": earliest_us,
+            "clock_latest_us": latest_us,
+            "clock_moved_us": clock.moved_us,
+        }
+        self._assumptions, self._has_unchecked_estimate = None, False
+        self._must_check_before_commit |= self._has_written
+        self._send_reading(transaction_sql.assumption_check(tuple(queries)), parameters)
+
+    def _send_reading(self, statement: Statement, parameters: dict[str, Any]) -> None:
+        sent_at = steady()
+        self._awaited_readings.append((self._queue(statement, parameters), sent_at))
+
+    def _receive_readings(self) -> None:
+        """Takes in the readings of the clock that have arrived, and raises `Stale` if a check has failed."""
+        readings, self._awaited_readings = self._awaited_readings, []
+        for [(server_us, moved_us, *stale_mark)], sent_at in readings:
+            self._server_clock.record(server_us, moved_us, sent_at)
+            self.clock = ClockReading(server_us + moved_us, steady())
+            self._is_stale |= any(stale_mark)
+        if self._is_stale:
+            raise Stale
+
+    def _queue(
+        self, statement: Statement, parameters: dict[str, Any], result: QueryResult | None = None
+    ) -> QueryResult:
+        sql_text, defaults = transaction_sql.compiled(statement, self.schema)
+        values = [_encode(parameters.get(name, default)) for name, default in defaults.items()]
+        return self.pipeline.send(sql_text, values, once=statement.once, answer=result)
+
 
 def open_appends(connection: Connection, schema: str) -> list[OpenAppend]:
     """Returns the uncommitted transactions that have appended to the log, which its readers must wait for."""
     return connection.fetch(_OPEN_APPENDS, log=f"{transaction_sql.quote(schema)}.{EVENTS.name}")
-
-
-def _random_shard() -> int:
-    return int.from_bytes(os.urandom(2)) % _SHARDS
 
 
 def _encode(value: Any) -> bytes | None:

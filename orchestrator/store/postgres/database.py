@@ -16,13 +16,15 @@ from orchestrator import read_timeouts
 from orchestrator.clock import now_us, steady
 from orchestrator.errors import OrchestratorError
 from orchestrator.store import schema
+from orchestrator.store.assumptions import Stale
 from orchestrator.store.connection import Connection, Topic
 from orchestrator.store.database import BLOCKING_S, Blocker, Database, Finding
 from orchestrator.store.postgres import errors, health, transaction_sql
 from orchestrator.store.postgres.connect import ConnectionFactory, PostgresInfo
-from orchestrator.store.postgres.connection import ClockReading, PipelinedConnection
+from orchestrator.store.postgres.connection import PipelinedConnection
 from orchestrator.store.postgres.listener import Listener, channel
 from orchestrator.store.postgres.pipeline import Pipeline
+from orchestrator.store.postgres.pool import ConnectionPool
 from orchestrator.store.postgres.reconnect import ReconnectingConnection
 from orchestrator.store.postgres.user_transactions import (
     CallerSessions,
@@ -39,8 +41,10 @@ _SHORTEST_IDLE_TIMEOUT_S = 1.0
 _LONGEST_IDLE_TIMEOUT_S = 10.0
 # A step's `ctx.transaction` may be idle for this process's longest lease, and at least for this long.
 _SHORTEST_STEP_IDLE_TIMEOUT_S = 3.0
-# A check for changes (`refresh_epoch`) is cheap: it makes no query, since notifications report the changes.
-_REFRESH_INTERVAL_S = 0.015
+# A second commit can be prepared while the first is on its way. More would only make the batches smaller.
+_MAX_WRITERS = 2
+_MAX_READERS = 3
+_LONGEST_REFRESH_INTERVAL_S = 0.25
 
 _APPEND_NOTHING = Statement(
     insert(EVENTS).from_select(["stream"], select(constant("")).where(false())), once=True
@@ -50,8 +54,8 @@ _APPEND_NOTHING = Statement(
 class PostgresDatabase(Database):
     """This class keeps three connections to PostgreSQL: one writes, one reads, and one listens for `NOTIFY`.
 
-    A fourth is open during each call of `write_separately`. Transactions for users' own writes share a small
-    separate pool.
+    Under load it opens a second writer and two more readers. Another connection is open during each call of
+    `write_separately`. Transactions for users' own writes share a small separate pool.
     """
 
     driver_error = psycopg.Error
@@ -61,31 +65,35 @@ class PostgresDatabase(Database):
         self.name = name
         self._copy = partial(type(self), source, name, schema)
         self._factory = ConnectionFactory(source, name, schema, lambda: self.access)
-        self._writer = ReconnectingConnection(self._factory, name)
+        self._writers = ConnectionPool(self._factory, name, _MAX_WRITERS)
         self._spare_writer = ReconnectingConnection(self._factory, name, keep_open=False)
-        self._reader = ReconnectingConnection(self._factory, name)
+        self._readers = ConnectionPool(self._factory, name, _MAX_READERS)
         self._listener = Listener(self._connect_listener)
         self._caller_sessions = CallerSessions(self._factory, name, self.read)
         self._user_transactions = UserTransactionPool(self._factory, name)
         self._idle_timeout_s = _LONGEST_IDLE_TIMEOUT_S
         self._step_idle_timeout_s = _SHORTEST_STEP_IDLE_TIMEOUT_S
-        self._clock: ClockReading | None = None
         self._is_notification_pending = False
 
     def write(self, work: Callable[[Connection], T]) -> T:
         began = steady()
 
-        def attempt(connection: PipelinedConnection) -> T:
-            self.write_requested_at = min(began, self._writer.lost_at or began)
-            return self._write(self._writer, work, connection)
+        def attempt(writer: ReconnectingConnection, connection: PipelinedConnection) -> T:
+            self.write_requested_at = min(began, writer.lost_at or began)
+            return self._write(writer, work, connection)
 
-        return self._writer.run(attempt)
+        return self._writers.run(attempt)
+
+    def has_spare_writer(self) -> bool:
+        if self._writers.size == 1:
+            self._writers.grow()
+        return self._writers.size > 1
 
     def write_separately(self, work: Callable[[Connection], T]) -> T:
         return self._spare_writer.run(partial(self._write, self._spare_writer, work))
 
     def read(self, work: Callable[[Connection], T], *, following: bool = False) -> T:
-        def attempt(connection: PipelinedConnection) -> T:
+        def attempt(_: ReconnectingConnection, connection: PipelinedConnection) -> T:
             connection.begin(transaction_sql.begin_read(connection.key, following=following))
             try:
                 result = work(connection)
@@ -95,7 +103,7 @@ class PostgresDatabase(Database):
                 raise
             return result
 
-        return self._reader.run(attempt, read_timeouts.current.get())
+        return self._readers.run(attempt, read_timeouts.current.get())
 
     def join(self, caller: sqlalchemy.Connection, work: Callable[[Connection], T]) -> T:
         return self._caller_sessions.join(caller, work)
@@ -116,11 +124,15 @@ class PostgresDatabase(Database):
     def epoch(self) -> int:
         return self._listener.epoch
 
+    def epoch_of(self, topics: Iterable[Topic]) -> int:
+        return self._listener.epoch_of(topics)
+
     def refresh_epoch(self) -> int:
         return self.epoch
 
     def refresh_interval_s(self) -> float:
-        return _REFRESH_INTERVAL_S
+        # A notification wakes the caller, so only the regular poll has to be timed.
+        return min(self._listener.seconds_until_poll() + 0.001, _LONGEST_REFRESH_INTERVAL_S)
 
     def listening(self, topics: Iterable[Topic], wake: Callable[[], None]) -> AbstractContextManager[None]:
         return self._listener.listening(topics, wake)
@@ -131,9 +143,7 @@ class PostgresDatabase(Database):
             threading.Thread(target=self._send_notification, name="orchestrator-notify", daemon=True).start()
 
     def now_us(self) -> int:
-        if (clock := self._clock) is None:
-            return now_us()
-        return clock.database_us + int((steady() - clock.read_at) * 1_000_000)
+        return self._factory.clock.estimate_us() or now_us()
 
     @property
     def last_timeout_at(self) -> float:
@@ -184,8 +194,8 @@ class PostgresDatabase(Database):
     def close(self) -> None:
         self._listener.close()
         self._user_transactions.close()
-        self._writer.close()
-        self._reader.close()
+        self._writers.close()
+        self._readers.close()
 
     def _write(
         self, writer: ReconnectingConnection, work: Callable[[Connection], T], connection: PipelinedConnection
@@ -195,18 +205,21 @@ class PostgresDatabase(Database):
         If `connection` is lost during the commit, `writer` reconnects and checks whether the commit was
         stored. That check is possible only if `work` appended an event.
         """
-        if self.generation not in (0, self._writer.connections_made) and writer is self._writer:
-            self._skip_lost_positions(connection)
-        self.generation = self._writer.connections_made
+        if self.generation != (generation := self._writers.connections_made):
+            if self.generation and writer is not self._spare_writer:
+                self._skip_lost_positions(writer, connection)
+            self.generation = generation
         self._begin_write(writer, connection)
         try:
             result = work(connection)
         except BaseException:
             connection.rollback()
             raise
-        self._clock = connection.clock or self._clock
         try:
             connection.commit(self._listener.sender)
+        except Stale:
+            connection.rollback()
+            raise
         except psycopg.Error as error:
             connection.rollback()
             event, begin = connection.last_event, partial(self._begin_write, writer)
@@ -222,18 +235,18 @@ class PostgresDatabase(Database):
                 connection.key,
                 idle_timeout_s,
                 self._info().synchronous_commit,
-                is_group_commit=writer is self._writer,
+                is_group_commit=writer is not self._spare_writer,
             )
         )
 
-    def _skip_lost_positions(self, connection: PipelinedConnection) -> None:
+    def _skip_lost_positions(self, writer: ReconnectingConnection, connection: PipelinedConnection) -> None:
         """After a crash or a failover, makes the log skip the positions whose events may have been lost.
 
         An empty insert fires the SQL trigger that checks for such a failure: see `store/log_gaps.py`. All
         other appends wait for the transaction that skips the positions, so it should be this short
         transaction, and not a user's.
         """
-        self._begin_write(self._writer, connection)
+        self._begin_write(writer, connection)
         try:
             connection.send(_APPEND_NOTHING)
             connection.commit()
@@ -243,12 +256,13 @@ class PostgresDatabase(Database):
                 raise
 
     def _send_notification(self) -> None:
-        def notify(connection: PipelinedConnection) -> None:
+        def notify(_: ReconnectingConnection, connection: PipelinedConnection) -> None:
             self._is_notification_pending = False
-            connection.pipeline.execute(transaction_sql.NOTIFY, channel(connection.schema, "work"), "")
+            channels = transaction_sql.channel_array([channel(connection.schema, "work")])
+            connection.pipeline.execute(transaction_sql.NOTIFY, channels, "")
 
         try:
-            self._reader.run(notify)
+            self._readers.run(notify)
         except OrchestratorError:
             self._is_notification_pending = False
 

@@ -6,7 +6,7 @@ import selectors
 import socket
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import lru_cache
 from hashlib import sha256
@@ -52,6 +52,8 @@ class Listener:
         self._lock = threading.Lock()
         self._epoch = 0
         self._epoch_raised_at = 0.0
+        # How often the epoch has risen for each topic's notifications. None counts the other causes.
+        self._causes: Counter[Topic | None] = Counter()
         self._callbacks: list[Callable[[], None]] = []
         # How many waiters want each topic, and the topics for which `LISTEN` is in effect.
         self._wanted: Counter[Topic] = Counter()
@@ -64,12 +66,23 @@ class Listener:
     def epoch(self) -> int:
         """A counter that tells callers when to query the database again.
 
-        It rises with each notification, and also when a polling interval passes without a notification.
+        It rises with each notification, and also at regular intervals in case a notification was lost.
         """
-        is_subscribed = self._subscribed.issuperset(self._wanted)
-        if steady() - self._epoch_raised_at >= (SAFETY_POLL_S if is_subscribed else UNSUBSCRIBED_POLL_S):
-            self._raise_epoch()
+        if not self.seconds_until_poll():
+            self._raise_epoch([None])
         return self._epoch
+
+    def epoch_of(self, topics: Iterable[Topic]) -> int:
+        """Returns a counter like `epoch`, which the notifications of other topics leave unchanged."""
+        if not self.seconds_until_poll():
+            self._raise_epoch([None])
+        return sum(map(self._causes.__getitem__, topics), self._causes[None])
+
+    def seconds_until_poll(self) -> float:
+        """Returns how long it is until `epoch` rises without a notification."""
+        is_subscribed = self._subscribed.issuperset(self._wanted)
+        interval_s = SAFETY_POLL_S if is_subscribed else UNSUBSCRIBED_POLL_S
+        return max(self._epoch_raised_at + interval_s - steady(), 0)
 
     @contextmanager
     def listening(self, topics: Iterable[Topic], wake: Callable[[], None]) -> Iterator[None]:
@@ -101,9 +114,13 @@ class Listener:
                 self._wake_socket.close()
             self._wake_socket, self._subscribed = None, set()
 
-    def _raise_epoch(self) -> None:
+    def _raise_epoch(self, causes: Collection[Topic | None]) -> None:
         with self._lock:
-            self._epoch, self._epoch_raised_at = self._epoch + 1, steady()
+            self._epoch += 1
+            for cause in causes:
+                self._causes[cause] += 1
+            if None in causes:
+                self._epoch_raised_at = steady()
 
     def _run(self, wake_socket: socket.socket, thread_socket: socket.socket) -> None:
         """Connects and listens, and connects again after each failure, for as long as anyone waits."""
@@ -134,6 +151,7 @@ class Listener:
         self, pipeline: Pipeline, schema: str, wake_socket: socket.socket, thread_socket: socket.socket
     ) -> None:
         subscribed = self._subscribed = set[Topic]()
+        topic_of: dict[bytes, Topic] = {}
         pgconn, needed_at, checked_at = pipeline.raw.pgconn, steady(), steady()
         with closing(Selector()) as selector:
             selector.register(thread_socket, selectors.EVENT_READ)
@@ -141,17 +159,20 @@ class Listener:
             try:
                 while self._wake_socket is wake_socket and steady() - needed_at < _LINGER_S:
                     # A new topic counts as a change, since its earlier notifications were missed.
-                    has_changes = bool(new_topics := self._wanted.keys() - subscribed)
+                    new_topics = self._wanted.keys() - subscribed
+                    changes: set[Topic | None] = {None} if new_topics else set()
                     # Listening again changes nothing, but shows whether PostgreSQL still answers.
                     for topic in new_topics or ([*subscribed] if steady() - checked_at >= _CHECK_S else ()):
                         pipeline.execute(f"LISTEN {channel(schema, topic)}".encode())
                         subscribed.add(topic)
+                        topic_of[channel(schema, topic).encode()] = topic
                         checked_at = steady()
                     pgconn.consume_input()
                     while notice := pgconn.notifies():
-                        has_changes |= notice.extra != self.sender
-                    if has_changes:
-                        self._raise_epoch()
+                        if notice.extra != self.sender:
+                            changes.add(topic_of.get(notice.relname))
+                    if changes:
+                        self._raise_epoch(changes)
                         for wake in self._callbacks:
                             wake()
                     if any(key.fileobj is thread_socket for key, _ in selector.select(_CHECK_S)):

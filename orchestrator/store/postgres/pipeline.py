@@ -14,7 +14,7 @@ from psycopg.pq import ConnStatus, ExecStatus, Format, TransactionStatus
 from psycopg.pq.abc import PGresult
 
 from orchestrator import read_timeouts
-from orchestrator.store.connection import Row
+from orchestrator.store.connection import QueryResult
 from orchestrator.store.postgres.errors import NoAnswer
 
 # `poll` needs no descriptor of its own, and unlike `select` it accepts descriptors of any number.
@@ -32,13 +32,6 @@ ANSWER_S = 5.0
 _BYTES_PER_SECOND = 1_000_000
 
 
-class QueryResult(list[Row]):
-    """This list receives a statement's rows when its result arrives."""
-
-    # Whether the statement, and all the statements before it in its round trip, have succeeded.
-    done = False
-
-
 class Pipeline:
     """A pipeline queues statements on one connection, and waits for their results with a timeout."""
 
@@ -54,7 +47,7 @@ class Pipeline:
         self._decoder = Transformer()
         self._prepared_names: dict[bytes, bytes] = {}
         self._serial = itertools.count()
-        self._queued: list[tuple[bytes, list[bytes | None], bool, QueryResult]] = []
+        self._queued: list[tuple[bytes, Sequence[bytes | None], bool, QueryResult]] = []
         self._queued_bytes = 0
         # What each pending result is for: a `QueryResult`, a statement to prepare, or None for a sync.
         self._expected: list[QueryResult | bytes | None] = []
@@ -72,20 +65,27 @@ class Pipeline:
         """Whether no transaction is open, and no result is pending."""
         return not self._expected and self._pgconn.transaction_status == TransactionStatus.IDLE
 
-    def send(self, sql: bytes, values: Sequence[bytes | None] = (), *, once: bool = False) -> QueryResult:
-        """Queues a statement, and returns the list that `sync` will fill with its rows.
+    def send(
+        self,
+        sql: bytes,
+        values: Sequence[bytes | None] = (),
+        *,
+        once: bool = False,
+        answer: QueryResult | None = None,
+    ) -> QueryResult:
+        """Queues a statement, and returns the list that `sync` will fill with its rows: `answer`, if given.
 
         A large statement is transmitted at once, so that PostgreSQL works on it while we build the next.
         """
         size = _ENVELOPE_BYTES + len(sql) + sum(map(len, filter(None, values)))
         if self._queued_bytes + size > _BURST_BYTES:
-            self._flush()
-        answer = QueryResult()
-        self._queued.append((sql, list(values), once, answer))
+            self.flush()
+        answer = QueryResult() if answer is None else answer
+        self._queued.append((sql, values, once, answer))
         self._queued_bytes += size
         self._unanswered_bytes += size
         if size > _BURST_BYTES:
-            self._flush()
+            self.flush()
         return answer
 
     def execute(self, sql: bytes, *values: str) -> QueryResult:
@@ -96,7 +96,7 @@ class Pipeline:
 
     def sync(self) -> None:
         """Transmits the queued statements, waits for all results, and raises the first error among them."""
-        self._flush()
+        self.flush()
         try:
             failure = self._receive()
         except BaseException:
@@ -114,7 +114,8 @@ class Pipeline:
     def close(self) -> None:
         self.raw.close()
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
+        """Transmits the queued statements, without waiting for their results."""
         if self._queued:
             try:
                 self._transmit()

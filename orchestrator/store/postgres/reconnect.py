@@ -118,9 +118,24 @@ class ReconnectingConnection:
         self._gave_up_at = 0.0
         self._gave_up_for: psycopg.Error | None = None
 
-    def run(self, attempt: Callable[[PipelinedConnection], T], deadline: float | None = None) -> T:
-        """Calls `attempt` with the connection. If the connection is lost, reconnects and calls it again."""
-        began = steady()
+    def open(self) -> None:
+        """Makes one try at connecting, and raises `StoreError` if that fails."""
+        try:
+            self._connect_if_needed()
+        except psycopg.Error as error:
+            raise errors.explain(error, self._name) from error
+
+    def run(
+        self,
+        attempt: Callable[[PipelinedConnection], T],
+        deadline: float | None = None,
+        began: float | None = None,
+    ) -> T:
+        """Calls `attempt` with the connection. If the connection is lost, reconnects and calls it again.
+
+        `began` is when the caller began to wait for this connection, if that was earlier than now.
+        """
+        began = began or steady()
         wait_s = -1 if deadline is None else read_timeouts.limit_wait(threading.TIMEOUT_MAX, deadline)
         if not self._lock.acquire(timeout=wait_s):
             raise Unanswered(f"The database {self._name} has not answered in time.")

@@ -1,25 +1,27 @@
 """This module holds the SQL with which the orchestrator reads and commits on PostgreSQL, and compiles it.
 
-A transaction that advances runs sends these statements. Several of them share each round trip.
+An optimistic transaction has decided on cached state. It sends all of these statements in one round trip.
 
     BEGIN ISOLATION LEVEL READ COMMITTED;
     SELECT set_config(...), ..., pg_advisory_xact_lock_shared(...);              -- begin_write
-    SELECT stream FROM orchestrator_events                                       -- LOCK_STREAMS
-        WHERE stream = ANY(...) AND version = 1 FOR NO KEY UPDATE SKIP LOCKED;
-    SELECT e.* FROM json_each_text(:heads) head, LATERAL (                       -- NEW_EVENTS
-        SELECT * FROM orchestrator_events WHERE stream = head.key AND version > head.value) e;
-    SELECT clock_timestamp();                                                    -- CLOCK
-    -- The orchestrator now decides which events to append.
-    INSERT INTO orchestrator_events (...) SELECT unnest(...), unnest(...), ...;  -- bulk_insert
-    INSERT INTO orchestrator_tasks (...) SELECT unnest(...), ... ON CONFLICT ... DO UPDATE ...;
-    COMMIT;
-    SELECT pg_notify(...);                                                       -- NOTIFY
+    SELECT <mark as stale> WHERE <fewer rows than expected are locked by> (      -- REQUIRE_LOCKS
+        SELECT FROM orchestrator_events
+        WHERE stream = ANY(...) AND version = 1 FOR NO KEY UPDATE SKIP LOCKED);
+    SELECT clock_timestamp(), <mark as stale>                                    -- assumption_check
+        <if a stream's latest event, the queues' settings or the time is not as assumed>;
+    INSERT INTO orchestrator_events (...) SELECT unnest(...), ... WHERE <not stale>;     -- bulk_insert
+    INSERT INTO orchestrator_tasks (...) SELECT unnest(...), ... WHERE <not stale> ON CONFLICT ... DO UPDATE
+    ...; SELECT ... FROM orchestrator_tasks WHERE phase = 'ready' ...;                -- the next tasks to
+    claim COMMIT; SELECT pg_notify(...);                                                       -- NOTIFY
+
+The mark is a setting, and not an error, so that a lost race leaves nothing in PostgreSQL's log. A transaction
+that lacks some state first spends a round trip on `LOCK_STREAMS`, `NEW_EVENTS` and `CLOCK`.
 
 Every setting is local to its transaction, since behind a connection pooler we have no session of our own.
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -28,14 +30,17 @@ from sqlalchemy import (
     ARRAY,
     JSON,
     BigInteger,
+    Boolean,
     Column,
     Executable,
     Integer,
     Text,
     bindparam,
+    case,
     cast,
     func,
     literal_column,
+    or_,
     select,
     text,
     true,
@@ -47,7 +52,14 @@ from sqlalchemy.types import TypeEngine
 from orchestrator.store.connection import Row
 from orchestrator.store.database import LOCK_WAIT_S
 from orchestrator.store.postgres.backend_processes import CLAIM_LOCKS, TRANSACTION_LOCKS
-from orchestrator.store.statement_builders import Insert, Statement, among
+from orchestrator.store.statement_builders import (
+    APPEND,
+    PROVISIONAL_ORIGIN,
+    Insert,
+    Statement,
+    among,
+    constant,
+)
 from orchestrator.store.tables import EVENTS
 from orchestrator.store.test_clock import CLOCK_OFFSET
 
@@ -112,10 +124,30 @@ _after_head = (
 NEW_EVENTS = Statement(select(_after_head).select_from(_heads.join(_after_head, true())))
 # `now()` would give the time at which the transaction began.
 _now = literal_column("CAST(extract(epoch FROM clock_timestamp()) * 1000000 AS bigint)", BigInteger)
-CLOCK = Statement(select(_now + CLOCK_OFFSET.scalar_subquery()))
+# PostgreSQL's time, and how far a test has moved the database's clock beyond it.
+CLOCK = Statement(select(_now, CLOCK_OFFSET.scalar_subquery()))
+_MARK_STALE = literal_column("set_config('orchestrator.stale', 'yes', true)", Text)
+_IS_STALE = literal_column("coalesce(current_setting('orchestrator.stale', true), '') = 'yes'", Boolean)
+REQUIRE_LOCKS = Statement(
+    select(_MARK_STALE).where(
+        select(func.count()).select_from(LOCK_STREAMS.clause.subquery()).scalar_subquery()
+        < bindparam("count", type_=Integer)
+    )
+)
+_latest_hash = (
+    select(func.encode(EVENTS.c.hash, constant("hex")))
+    .where(EVENTS.c.stream == _heads.c.key)
+    .order_by(EVENTS.c.version.desc())
+    .limit(literal_column("1"))
+    .correlate(_heads)
+)
+CHANGED_HEADS = Statement(
+    select(_heads.c.key).where(_heads.c.value != func.coalesce(_latest_hash.scalar_subquery(), constant("")))
+)
 # The lock's class is "orcl" as a number. Two names with the same hash only have to take turns.
 TRY_LOCK = Statement(text("SELECT pg_try_advisory_xact_lock(1869767532, hashtext(:name))"))
-NOTIFY = b"SELECT 1 FROM pg_notify($1, $2)"
+# Its parameters are an array of channels, and a payload.
+NOTIFY = b"SELECT count(pg_notify(channel, $2)) FROM unnest(CAST($1 AS text[])) AS channel"
 
 
 def begin_write(
@@ -164,18 +196,57 @@ def set_up_user_transaction(
 
 
 @cache
-def bulk_insert(insert: Insert, *, returning: bool = False) -> Statement:
-    """Returns an INSERT for any number of rows. Each column's values are one parameter: an array literal."""
-    values = [
-        func.unnest(cast(bindparam(f"{column.name}_list", type_=Text), ARRAY(_element_type(column))))
+def assumption_check(empty_queries: tuple[Statement, ...]) -> Statement:
+    """Returns a statement that marks the transaction as stale if any of these queries finds a row.
+
+    It does so too if PostgreSQL's time is outside the range that the transaction has assumed. Its row has the
+    two columns of `CLOCK`, and then a column that is not null if the transaction is stale.
+    """
+    earliest, latest, moved = (
+        bindparam(f"clock_{name}_us", type_=BigInteger) for name in ("earliest", "latest", "moved")
+    )
+    clock = (
+        select(_now.label("now_us"), CLOCK_OFFSET.scalar_subquery().label("moved_us")).offset(0).subquery()
+    )
+    is_stale = or_(
+        _IS_STALE,
+        ~clock.c.now_us.between(earliest, latest),
+        clock.c.moved_us != moved,
+        *(query.clause.exists() for query in empty_queries),
+    )
+    return Statement(select(clock, case((is_stale, _MARK_STALE))))
+
+
+@cache
+def bulk_insert(insert: Insert) -> Statement:
+    """Returns an INSERT for any number of rows. Each column's values are one parameter: an array literal.
+
+    An append to the log returns the stream and position of each event that begins a stream.
+    """
+    arrays = {
+        column.name: cast(bindparam(f"{column.name}_list", type_=Text), ARRAY(_element_type(column)))
         for column in insert.columns
-    ]
-    clause = postgresql.insert(insert.table).from_select(insert.columns, select(*values))
+    }
+    new = select(*(func.unnest(array).label(name) for name, array in arrays.items())).subquery("given")
+    values: dict[str, Any] = dict(new.c.items())
+    if "origin" in values:
+        first = select(EVENTS.c.position).where(
+            EVENTS.c.stream == new.c.stream, EVENTS.c.version == literal_column("1")
+        )
+        is_known = new.c.origin < literal_column(str(PROVISIONAL_ORIGIN))
+        values["origin"] = case((is_known, new.c.origin), else_=first.scalar_subquery())
+    rows = select(*values.values()).where(~_IS_STALE)
+    clause = postgresql.insert(insert.table).from_select(insert.columns, rows)
+    if insert is APPEND:
+        added = clause.returning(EVENTS.c.stream, EVENTS.c.position, EVENTS.c.version).cte("added")
+        return Statement(
+            select(added.c.stream, added.c.position).where(added.c.version == literal_column("1"))
+        )
     if insert.replace or insert.add:
         changes: dict[str, Any] = {name: clause.excluded[name] for name in insert.replace}
         changes |= {name: insert.table.c[name] + clause.excluded[name] for name in insert.add}
         clause = clause.on_conflict_do_update(index_elements=list(insert.table.primary_key), set_=changes)
-    return Statement(clause.returning(*insert.table.primary_key) if returning else clause)
+    return Statement(clause)
 
 
 def batches(insert: Insert, rows: Sequence[Row]) -> Iterator[dict[str, Any]]:
@@ -230,6 +301,11 @@ def compiled(statement: Statement, schema: str) -> CompiledStatement:
             sql.encode(), {name: found.params[name] for name in found.positiontup}
         )
     return statement.compiled[key]  # type: ignore[no-any-return]
+
+
+def channel_array(channels: Iterable[str]) -> str:
+    """Returns the first parameter of `NOTIFY`. The names of our channels need no escaping."""
+    return f"{{{','.join(channels)}}}"
 
 
 def quote(name: str) -> str:

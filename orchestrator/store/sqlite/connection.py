@@ -4,6 +4,7 @@ import re
 import sqlite3
 from bisect import bisect_right
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from functools import cache
 from math import nan
 from pathlib import Path
@@ -14,12 +15,14 @@ from sqlalchemy.dialects import sqlite
 from sqlalchemy.dialects.sqlite.base import SQLiteCompiler
 
 from orchestrator.backoff import Backoff
-from orchestrator.clock import now_us
+from orchestrator.clock import now_us, steady
+from orchestrator.durations import micros
 from orchestrator.errors import StoreError
 from orchestrator.events.envelope import NewRecord, Record
 from orchestrator.limits import MAX_POSITION
 from orchestrator.store import file_permissions, test_clock
-from orchestrator.store.connection import Connection, Row, encode_collections
+from orchestrator.store.assumptions import MAX_CLOCK_LAG_US, Assumptions, Stale
+from orchestrator.store.connection import Connection, QueryResult, Row, encode_collections
 from orchestrator.store.database import LOCK_WAIT_S, REBUILD_ADVICE
 from orchestrator.store.statement_builders import APPEND, Insert, Statement
 from orchestrator.store.tables import EVENTS, VERSION_TABLE
@@ -54,6 +57,12 @@ _NEW_EVENTS = Statement(
         "ON e.stream = head.key AND e.version > head.value ORDER BY e.position"
     )
 )
+_CHANGED_HEADS = Statement(
+    text(
+        "SELECT 1 FROM json_each(:heads) AS head WHERE head.value != coalesce((SELECT lower(hex(hash)) "
+        f"FROM {EVENTS.name} WHERE stream = head.key ORDER BY version DESC LIMIT 1), '') LIMIT 1"
+    )
+)
 _HAS_TABLES = Statement(text(f"SELECT 1 FROM sqlite_master WHERE name = '{VERSION_TABLE}'"))
 
 _ADVICE = {
@@ -84,7 +93,7 @@ class SqliteConnection(Connection):
     That function is sqlite3's `execute`, or `exec_driver_sql` of a caller's SQLAlchemy connection.
     """
 
-    is_only_writer = True
+    _new_events = _NEW_EVENTS
 
     def __init__(self, execute: Any) -> None:
         self._execute = execute
@@ -112,15 +121,23 @@ class SqliteConnection(Connection):
             self._last_row_id = self._execute(_insert_sql(statement, size), tuple(values)).lastrowid
             done += size
 
-    def append(self, events: Sequence[NewRecord], *, return_positions: bool) -> Sequence[int]:
+    def append(self, events: Sequence[NewRecord]) -> Callable[[], dict[str, int]]:
         # The positions are consecutive, because the writer has the file to itself.
         self.insert(APPEND, events)
-        return range(self._last_row_id - len(events) + 1, self._last_row_id + 1)
+        numbered = enumerate(events, self._last_row_id - len(events) + 1)
+        return lambda: {event.stream: position for position, event in numbered if event.version == 1}
 
     def lock_and_read(
         self, heads: dict[str, int], *, lock: Collection[str]
     ) -> tuple[list[Row], Collection[str]]:
-        return self.rows(_NEW_EVENTS, heads=heads), lock
+        return self.rows(_NEW_EVENTS, heads=heads) if heads else [], lock
+
+    def holds(self, assumptions: Assumptions) -> bool:
+        """Returns whether these assumptions are true, apart from their locks."""
+        heads = {stream: head.hex() for stream, head in assumptions.heads.items()}
+        return not (heads and self.rows(_CHANGED_HEADS, heads=heads)) and not any(
+            self.rows(query, **assumptions.parameters) for query in assumptions.empty_queries
+        )
 
     def now_us(self) -> int:
         if self.clock_offset_us is None:
@@ -143,6 +160,90 @@ class DirectConnection(SqliteConnection):
     def __init__(self, raw: sqlite3.Connection) -> None:
         super().__init__(raw.execute)
         self.raw = raw
+
+
+class WriteConnection(DirectConnection):
+    """A write connection runs one write transaction after another, and takes the file's lock only when
+    needed.
+
+    An optimistic transaction therefore decides before it has the lock. `lock_file` must begin the SQLite
+    transaction, and return the database's change counter.
+    """
+
+    can_check_assumptions = True
+
+    def __init__(self, raw: sqlite3.Connection, lock_file: Callable[["WriteConnection"], int]) -> None:
+        super().__init__(raw)
+        self._lock_file = lock_file
+        self._epoch = 0
+        # The clock's offset as last read. Unlike `clock_offset_us`, it outlasts other processes' commits.
+        self._last_offset_us: int | None = None
+        self.begin()
+
+    def begin(self) -> None:
+        self.is_optimistic = self.has_begun = self._has_unchecked_estimate = False
+        self._assumptions = None
+        self._reads_after_commit: list[tuple[Statement, dict[str, Any], QueryResult]] = []
+
+    def commit(self) -> None:
+        """Commits, and then runs the queries of `read_after_commit`, which need no lock."""
+        if self._assumptions:
+            self.check_assumptions()
+        if self.has_begun:
+            self.raw.execute("COMMIT")
+        with suppress(sqlite3.Error):
+            for statement, parameters, result in self._reads_after_commit:
+                result += super().rows(statement, **parameters)
+                result.done = True
+            if self._reads_after_commit and self.clock_offset_us is None:
+                [(self.clock_offset_us,)] = super().rows(test_clock.READ_OFFSET)
+
+    def rows(self, statement: Statement, **parameters: Any) -> list[Row]:
+        if self._assumptions or not self.has_begun:
+            self.check_assumptions()
+        return super().rows(statement, **parameters)
+
+    def insert(self, statement: Insert, rows: Sequence[Row]) -> None:
+        if self._assumptions or not self.has_begun:
+            self.check_assumptions()
+        super().insert(statement, rows)
+
+    def lock_and_read(
+        self, heads: dict[str, int], *, lock: Collection[str]
+    ) -> tuple[list[Row], Collection[str]]:
+        self.check_assumptions()
+        return super().lock_and_read(heads, lock=lock)
+
+    def try_lock(self, name: str) -> bool:
+        self.check_assumptions()
+        return True
+
+    def read_after_commit(self, statement: Statement, **parameters: Any) -> QueryResult:
+        self._reads_after_commit.append((statement, parameters, result := QueryResult()))
+        return result
+
+    def now_us(self) -> int:
+        if not self.has_begun:
+            if self.is_optimistic and self._last_offset_us is not None:
+                self._has_unchecked_estimate = True
+                return now_us() + self._last_offset_us
+            self.check_assumptions()
+        time_us, self._last_offset_us = super().now_us(), self.clock_offset_us
+        return time_us
+
+    def check_assumptions(self) -> None:
+        assumptions, self._assumptions = self._assumptions, None
+        if not self.has_begun:
+            began = steady()
+            self._epoch, self.has_begun = self._lock_file(self), True
+            if self._has_unchecked_estimate:
+                assumed_us, waited_us = self._last_offset_us, micros(steady() - began)
+                if self.clock_offset_us != assumed_us:
+                    self.now_us()
+                if self._last_offset_us != assumed_us or waited_us > MAX_CLOCK_LAG_US:
+                    raise Stale
+        if assumptions and assumptions.epoch != self._epoch and not self.holds(assumptions):
+            raise Stale
 
 
 class LenientConnection(DirectConnection):

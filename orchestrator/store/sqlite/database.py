@@ -1,5 +1,6 @@
 """This module implements `Database` for a SQLite file, and keeps its connections safe across a fork."""
 
+import itertools
 import os
 import sqlite3
 import tempfile
@@ -24,6 +25,7 @@ from orchestrator.store.sqlite.connection import (
     WAL_BYTES,
     DirectConnection,
     LenientConnection,
+    WriteConnection,
     checkpoint,
     connect,
     explain,
@@ -33,13 +35,28 @@ from orchestrator.store.sqlite.connection import (
 
 T = TypeVar("T")
 
-_LONGEST_REFRESH_INTERVAL_S = 0.015
+# The range of the time between two checks for other processes' commits. The last limit applies once the
+# file has been unchanged for a few seconds.
+_SHORTEST_REFRESH_INTERVAL_S = 0.001
+_LONG_REFRESH_INTERVAL_S = 0.015
+_IDLE_REFRESH_INTERVAL_S = 0.05
+_MAX_READERS = 4
 # A health check does not write again within this time of the last check that wrote.
 _HEALTHY_S = 1.0
 
 
+class _Reader:
+    """A `_Reader` holds a connection for reading, once one is open, and the lock of the thread that
+    uses it.
+    """
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.connection: DirectConnection | None = None
+
+
 class SqliteDatabase(Database):
-    """This class keeps one connection that writes to a SQLite file, and one that reads from it.
+    """This class keeps one connection that writes to a SQLite file, and up to four that read from it.
 
     With no path, it uses a temporary file. `engine` is the user's SQLAlchemy engine, which is used only for
     transactions that hold the user's own writes.
@@ -59,14 +76,16 @@ class SqliteDatabase(Database):
         self._epoch = self._clock_offset_us = 0
         # When, by the steady clock, another connection's commit was last noticed.
         self._changed_at = 0.0
+        # When other connections' commits were last looked for.
+        self._checked_at = 0.0
         self._write_lock = threading.Lock()
-        self._read_lock = threading.Lock()
         self._user_transaction_lock = threading.Lock()
         # Held while a connection of `health.py` is open.
         self._probe_lock = threading.Lock()
         self._probed_at = -_HEALTHY_S
-        self._writer: DirectConnection | None = None
-        self._reader: DirectConnection | None = None
+        self._writer: WriteConnection | None = None
+        self._readers = [_Reader() for _ in range(_MAX_READERS)]
+        self._reader_turns = itertools.cycle(self._readers)
         self._connection_class = DirectConnection
         self._commits = 0
         self._data_version: int | None = None
@@ -81,11 +100,13 @@ class SqliteDatabase(Database):
             try:
                 writer = self._writer = self._writer or self._open_writer()
                 self.write_requested_at = steady()
+                if self.write_requested_at - self._checked_at > _LONG_REFRESH_INTERVAL_S:
+                    # An optimistic transaction relies on the epoch to tell which cached runs are current.
+                    retry_while_busy(self._detect_other_commits, writer)
+                writer.begin()
                 try:
-                    retry_while_busy(writer.raw.execute, "BEGIN IMMEDIATE")
-                    self._detect_other_commits(writer)
                     result = work(writer)
-                    writer.raw.execute("COMMIT")
+                    writer.commit()
                 except BaseException:
                     writer.raw.rollback()
                     raise
@@ -98,17 +119,21 @@ class SqliteDatabase(Database):
             return result
 
     def read(self, work: Callable[[Connection], T], *, following: bool = False) -> T:
-        with self._read_lock:
+        slot = next((each for each in self._readers if each.lock.acquire(blocking=False)), None)
+        if slot is None:
+            (slot := next(self._reader_turns)).lock.acquire()
+        try:
+            reader = slot.connection = slot.connection or self._open()
             try:
-                reader = self._reader = self._reader or self._open()
-                try:
-                    reader.raw.execute("BEGIN")
-                    reader.forget_clock()
-                    return work(reader)
-                finally:
-                    reader.raw.rollback()
-            except sqlite3.Error as error:
-                raise explain(error, self.path) from error
+                reader.raw.execute("BEGIN")
+                reader.forget_clock()
+                return work(reader)
+            finally:
+                reader.raw.rollback()
+        except sqlite3.Error as error:
+            raise explain(error, self.path) from error
+        finally:
+            slot.lock.release()
 
     def join(self, caller: sqlalchemy.Connection, work: Callable[[Connection], T]) -> T:
         try:
@@ -153,7 +178,9 @@ class SqliteDatabase(Database):
 
     def refresh_interval_s(self) -> float:
         # The interval is shortest just after another process has committed, when more is likely to follow.
-        return min(0.001 + (steady() - self._changed_at) / 10, _LONGEST_REFRESH_INTERVAL_S)
+        quiet_s = steady() - self._changed_at
+        longest_s = min(max(quiet_s / 50, _LONG_REFRESH_INTERVAL_S), _IDLE_REFRESH_INTERVAL_S)
+        return min(_SHORTEST_REFRESH_INTERVAL_S + quiet_s / 10, longest_s)
 
     def after_fork(self) -> Database:
         # The child needs new locks: a thread of the parent may hold one, and gevent may have patched them.
@@ -212,16 +239,19 @@ class SqliteDatabase(Database):
     def _lock_and_close(self) -> None:
         """Closes the connections, and keeps other threads from opening them until `_unlock`."""
         self._write_lock.acquire()
-        self._read_lock.acquire()
+        for reader in self._readers:
+            reader.lock.acquire()
         self._probe_lock.acquire()
-        for connection in (self._reader, self._writer):
+        for connection in (*(reader.connection for reader in self._readers), self._writer):
             if connection is not None:
                 connection.raw.close()
-        self._reader = self._writer = self._data_version = None
+        self._writer = self._data_version = None
 
     def _unlock(self) -> None:
         self._probe_lock.release()
-        self._read_lock.release()
+        for reader in self._readers:
+            reader.connection = None
+            reader.lock.release()
         self._write_lock.release()
 
     def _checkpoint_if_large(self, writer: sqlite3.Connection) -> None:
@@ -237,25 +267,33 @@ class SqliteDatabase(Database):
                     prepare_writer(writer)
                     checkpoint(writer, self.path)
 
+    def _lock_file(self, writer: WriteConnection) -> int:
+        """Begins a transaction that holds the file's write lock, and returns the change counter `epoch`."""
+        retry_while_busy(writer.raw.execute, "BEGIN IMMEDIATE")
+        self._detect_other_commits(writer)
+        return self._epoch
+
     def _detect_other_commits(self, writer: DirectConnection) -> None:
         """Increments the change counter `epoch` if another connection has committed since the last check.
 
         It reads SQLite's `data_version`, which the commits of `writer` itself do not change.
         """
         [(version,)] = writer.raw.execute("PRAGMA data_version").fetchall()
+        self._checked_at = steady()
         if version != self._data_version:
             self._data_version, self._changed_at = version, steady()
             self._epoch += 1
             writer.forget_clock()
 
-    def _open_writer(self) -> DirectConnection:
+    def _open_writer(self) -> WriteConnection:
         writer = self._open()
         try:
             prepare_writer(writer.raw)
         except BaseException:
             writer.raw.close()
             raise
-        return writer
+        self._checked_at = 0.0
+        return WriteConnection(writer.raw, self._lock_file)
 
     def _open(self) -> DirectConnection:
         create = self.access == "create"

@@ -33,10 +33,10 @@ from orchestrator.store.database import Database
 from orchestrator.store.sqlite.connection import DirectConnection
 from orchestrator.store.sqlite.database import SqliteDatabase
 from orchestrator.store.tables import Base
+from orchestrator.thread_pool import ThreadPool
 from orchestrator.worker import middleware_and_lifespan
 from orchestrator.worker.config import AppConfig
 from orchestrator.worker.event_loop import EventLoop
-from orchestrator.worker.threads import ThreadPool
 
 T = TypeVar("T")
 

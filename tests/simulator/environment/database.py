@@ -1,13 +1,15 @@
 """A process's `Database` in a simulation. Its commits are slow, fail, and lose their answers."""
 
 import sqlite3
-from contextlib import contextmanager
+from collections import Counter
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 from greenlet import GreenletExit
 
 from orchestrator import StoreError
 from orchestrator.errors import Unreachable
+from orchestrator.store.assumptions import Stale
 from orchestrator.store.database import Busy, Database
 from tests.simulator.environment.threads import Lock
 from tests.simulator.environment.transactions import Collision, Line, ServerLine
@@ -23,7 +25,10 @@ class SimulatedDatabase(Database):
     def __init__(self, world):
         self.has_many_writers = world.scenario["server"]
         self._world, self._disk, self._scheduler = world, world.disk, world.scheduler
-        self._kind = ServerLine if self.has_many_writers else Line
+        self._kind = partial(ServerLine if self.has_many_writers else Line, refresh_epoch=self.refresh_epoch)
+        self._open_writes = 0
+        # How often a notification of each topic has raised the epoch.
+        self._heard = Counter()
         self._writing, self._lending = Lock(world.scheduler), Lock(world.scheduler)
         self._epoch = self._changes = 0
         self._heard_at = world.scheduler.now
@@ -33,18 +38,26 @@ class SimulatedDatabase(Database):
     def epoch(self):
         return self._epoch
 
+    def epoch_of(self, topics):
+        unheard = sum(times for topic, times in self._heard.items() if topic not in topics)
+        return self._epoch - unheard
+
+    def has_spare_writer(self):
+        return self.has_many_writers
+
     def write(self, work):
         world = self._world
-        with self._writing:
+        with nullcontext() if self.has_many_writers else self._writing:
             self.write_requested_at = self._scheduler.now
             world.faults.linger("before a commit")
             fault = world.faults.of_commit()
             if fault == "repeated transaction":
                 self._transact(work, commit=False)
                 self.generation += 1
-            result = self._transact(work, commit=fault != "failed commit")
+            is_found = fault == "lost commit answer" and self.has_many_writers and world.chance(0.5)
+            result = self._transact(work, commit=fault != "failed commit", loses_answers=is_found)
             world.faults.linger("after a commit")
-            self._fail(fault)
+            self._fail(None if is_found else fault)
             return result
 
     def read(self, work, *, following=False):
@@ -131,23 +144,34 @@ class SimulatedDatabase(Database):
     def close(self):
         """It has no connection of its own."""
 
-    def _transact(self, work, *, commit):
+    def _transact(self, work, *, commit, loses_answers=False):
         self._refuse_the_dead()
         if not self.has_many_writers:
             self.refresh_epoch()
         line = self._kind(self._world)
+        self._open_writes += 1
         try:
             result = work(line)
+            if self._open_writes > 1 and line.on_commit_sent:
+                self._world.reached["overlapping commits"] += 1
+            line.commit()
         except BaseException as error:
             line.end(commit=False)
+            if isinstance(error, Stale):
+                self._world.reached["stale cache"] += 1
             if isinstance(error, Collision):
                 self._world.reached["two starts of one stream"] += 1
                 raise Busy("Another transaction has begun the same stream.") from error
             raise
+        finally:
+            self._open_writes -= 1
         line.end(commit=commit)
+        if loses_answers:
+            self._world.reached["commit found after its answer was lost"] += 1
+            line.lose_answers()
         if commit:
             self._publish(line, self)
-            self._changes = self._disk.changes
+            self._changes += bool(line.appended or line.topics)
         return result
 
     def _publish(self, line, sender):
@@ -155,11 +179,12 @@ class SimulatedDatabase(Database):
         for database, topics, wake, process in self._disk.listeners:
             if database is not sender and topics & line.topics and not process.is_dead:
                 for delay_s in self._world.faults.deliveries("wake-up"):
-                    self._scheduler.call_later(delay_s, partial(database._hear, wake))
+                    self._scheduler.call_later(delay_s, partial(database._hear, wake, topics & line.topics))
 
-    def _hear(self, wake):
-        self._heard_at = self._scheduler.now
-        self._epoch += self.has_many_writers
+    def _hear(self, wake, topics):
+        if self.has_many_writers:
+            self._epoch += len(topics)
+            self._heard.update(topics)
         self.refresh_epoch()
         wake()
 

@@ -24,7 +24,7 @@ from unittest.mock import patch
 
 import orchestrator.app.orchestrator  # noqa: F401 (imports every module that a simulation runs)
 from orchestrator import OrchestratorError, backoff, clock
-from orchestrator.worker import settings
+from orchestrator.worker import poller, settings
 from tests.simulator.environment import threads
 
 _LAYERS = tuple(
@@ -40,6 +40,7 @@ _LAYERS = tuple(
         "queries",
         "scheduling",
         "store",
+        "thread_pool",
         "worker",
     )
 )
@@ -130,6 +131,8 @@ def isolated():
             for name, value in list(vars(module).items()):
                 if id(value) in stand_ins:
                     stack.enter_context(patch.object(module, name, stand_ins[id(value)]))
+        # A simulated worker has few slots, and its commits should still overlap.
+        stack.enter_context(patch.object(poller, "_MIN_OVERLAPPING_REPORTS", 1))
         stack.enter_context(patch.multiple(logger, handlers=[_Complaints(isolation)], propagate=False))
         stack.callback(logger.setLevel, logger.level)
         logger.setLevel(logging.WARNING)

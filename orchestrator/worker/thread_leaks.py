@@ -1,8 +1,6 @@
-"""This module manages the threads of steps: it runs sync steps, and reports threads that steps leak."""
+"""This module reports the threads that a step starts and leaves running."""
 
 import logging
-import queue
-import threading
 import time
 from collections import deque
 from collections.abc import Callable
@@ -18,84 +16,11 @@ from orchestrator.text import counted
 
 logger = logging.getLogger("orchestrator")
 
-# A pool thread ends after being idle for this long.
-_IDLE_S = 5.0
 # A thread that a step started has this long to end after its attempt, or less if the worker ends first.
 _LEAK_AFTER_S = 1.0
 _LEAK_AT_CLOSE_S = 0.1
 _MAX_NAMED = 5
 _PRUNE_EVERY = 256
-
-
-class ThreadPool:
-    """A `ThreadPool` starts each job at once, on an idle daemon thread or else on a new one.
-
-    `ThreadPoolExecutor` is not suitable: a step that hangs past its timeout would use up one of its threads
-    for good, and would keep the process from exiting.
-    """
-
-    def __init__(self) -> None:
-        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._lock = threading.Lock()
-        self._idle = 0
-
-        # This is declared here, since gevent may replace `threading.local` after this module is imported.
-        class PoolThreadState(threading.local):
-            """This thread-local state lets a pool thread run the next job that it submits itself."""
-
-            is_pool_thread = False
-            is_reserved = False
-            next_job: Callable[[], None] | None = None
-
-        self._local = PoolThreadState()
-
-    def submit(self, job: Callable[[], None]) -> None:
-        """Starts a job, which must not raise."""
-        if self._local.is_reserved:
-            self._local.is_reserved, self._local.next_job = False, job
-            return
-        if not self._take_idle():
-            threading.Thread(target=self._serve, name="orchestrator-step", daemon=True).start()
-        self._jobs.put(job)
-
-    def reserve_current_thread(self) -> bool:
-        """Arranges for the calling thread to run the next job that it submits, once its current job ends.
-
-        This saves a thread switch. Returns False if the thread is not the pool's, or other jobs are waiting.
-        """
-        local = self._local
-        local.is_reserved = local.is_pool_thread and self._jobs.empty()
-        return local.is_reserved
-
-    def stop_idle_threads(self) -> None:
-        while self._take_idle():
-            self._jobs.put(None)
-
-    def _take_idle(self) -> bool:
-        with self._lock:
-            if not self._idle:
-                return False
-            self._idle -= 1
-            return True
-
-    def _serve(self) -> None:
-        local = self._local
-        local.is_pool_thread = True
-        while True:
-            try:
-                job = self._jobs.get(timeout=_IDLE_S)
-            except queue.Empty:
-                # If no thread counts as idle, `submit` has counted on this one, and its job is on the way.
-                if self._take_idle():
-                    return
-                continue
-            if job is None:
-                return
-            while job is not None:
-                job()
-                job, local.next_job, local.is_reserved = local.next_job, None, False
-            with self._lock:
-                self._idle += 1
 
 
 class StartedThread(NamedTuple):
