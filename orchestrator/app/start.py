@@ -59,8 +59,11 @@ from orchestrator.value_size import SizeEstimator, TooDeep
 
 T = TypeVar("T")
 
-# How many new runs a transaction keeps in memory at once.
-_CHUNK = 2_048
+# How many new runs a transaction keeps in memory at once. With more, Python's garbage collector would come to
+# treat them as long-lived, and spend much time on them.
+_CHUNK = 256
+# On PostgreSQL, a larger batch of starts gets a transaction of its own.
+_MAX_IN_GROUP_COMMIT = 2_048
 # Python needs about this much memory for each number, string or container in a value.
 _BYTES_PER_ELEMENT = 32
 # How long a start in the group commit waits for a lock. That is enough for a second try, which rescues a
@@ -126,7 +129,9 @@ class PreparedStarts(NamedTuple):
     def _commit(self, session: object) -> list[str]:
         runtime, graph = self.runtime, self.program.graph
         # In the group commit, a long batch would keep this process's workers from renewing their leases.
-        if session is None and not (len(self.new) > _CHUNK and runtime.database.has_many_writers):
+        if session is None and not (
+            len(self.new) > _MAX_IN_GROUP_COMMIT and runtime.database.has_many_writers
+        ):
             # A start that waits for another start of the same id would hold them up too, so after a short
             # wait it gets its own transaction.
             with suppress(Busy):

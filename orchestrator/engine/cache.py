@@ -183,8 +183,8 @@ class StreamCache:
         """
         for stream in streams:
             # Two overlapping transactions can each have a copy of a run.
-            if (other := self.take(stream.id)) and other.state.version > stream.state.version:
-                stream = other
+            if stream.id in self._streams or stream.id in self._large:
+                stream = max(stream, self.take(stream.id) or stream, key=lambda each: each.state.version)
             if stream.size_bytes > _LARGE_BYTES:
                 self._large[stream.id] = stream, steady()
             else:
@@ -479,13 +479,18 @@ class LoadedRuns:
         """
         if stream.is_contended or (stream.root != stream.id and not stream.root_origin):
             return False
-        owners = {task.owner if task.phase == "running" else None for task in stream.state.open.values()}
-        if len(owners) == 1 and None not in owners:
-            return True
-        return (is_likely_current or stream.epoch == self.epoch) and len(owners - {None}) <= 1
+        owner, are_all_running = None, True
+        for task in stream.state.open.values():
+            if task.phase != "running":
+                are_all_running = False
+            elif owner is None:
+                owner = task.owner
+            elif task.owner != owner:
+                return False
+        return (are_all_running and owner is not None) or is_likely_current or stream.epoch == self.epoch
 
     def _assume_current(self, streams: list[Stream]) -> None:
-        assumptions = self.connection.assume(min(stream.epoch for stream in streams))
+        assumptions = self.connection.assume(min([stream.epoch for stream in streams]))
         roots = {stream.root for stream in streams}
         assumptions.heads.update({stream.id: stream.hash for stream in streams})
         assumptions.locks |= roots - self._locked_roots

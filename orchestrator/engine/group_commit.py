@@ -335,6 +335,7 @@ class Engine:
         transaction = batch.transaction = Transaction(
             connection, cache, self.settle_ownership, database.epoch, batch.asked_at
         )
+        transaction.has_callers = len(batch.jobs) > 1 or batch.leader.work is not _do_nothing
         transaction.run(partial(self._run_jobs, batch))
         if not (connection.has_waited or transaction.must_commit_alone):
             connection.on_commit_sent = partial(self._on_commit_sent, batch)

@@ -17,7 +17,7 @@ from orchestrator.queries.run_counts import OUTCOMES
 from orchestrator.queries.run_status import RunStatus, describe_waits, status_of
 from orchestrator.rules import cron
 from orchestrator.rules.state import RunState, TaskState, WaitState
-from orchestrator.rules.tasks import indexed_key_of, lane_of, revoke_at
+from orchestrator.rules.tasks import lane_and_key_of, revoke_at
 from orchestrator.rules.waits import BeginWait
 from orchestrator.store import label_pair_index
 from orchestrator.store.connection import Connection, Row
@@ -65,8 +65,9 @@ def project(connection: Connection, changes: Iterable[RunChange]) -> None:
                 ended[state.outcome] += 1
         if change.is_new:
             labels += label_rows(stream, origin, state)
+        tree_origin = change.tree_origin
         for task in change.changed_tasks.values():
-            tasks.append(task_row(stream, change.tree_origin, state, task))
+            tasks.append(task_row(stream, tree_origin, state, task))
     for statement, rows in ((_RUNS, runs), (_TASKS, tasks), (_LABELS, labels)):
         if rows:
             connection.insert(statement, rows)
@@ -147,6 +148,7 @@ def run_row(stream: str, origin: int, state: RunState, *, whole: bool = True) ->
 def task_row(stream: str, origin: int, state: RunState, task: TaskState) -> Row:
     """Returns a task's row. `origin` is the position of the first event of the task's root run."""
     due_us, revoke_us, wait, is_open = task.due_us, None, task.wait, task.id in state.open
+    lane, key = lane_and_key_of(task) if is_open else (None, None)
     if task.phase == "running" and due_us is not None:
         revoke_us = revoke_at(state, task)
         due_us = min(due_us, revoke_us or due_us)
@@ -160,8 +162,8 @@ def task_row(stream: str, origin: int, state: RunState, task: TaskState) -> Row:
         origin,
         task.phase,
         task.rank if is_open else 0,
-        lane_of(task) if is_open else None,
-        indexed_key_of(task) if is_open else None,
+        lane,
+        key,
         task.since_us if is_open else 0,
         due_us,
         revoke_us,

@@ -119,6 +119,8 @@ class Transaction:
         self.affects_policies = False
         # No other transaction of this process may be prepared until this one has ended.
         self.must_commit_alone = bool(cache.claim_outcomes or cache.pending_declarations)
+        # A caller is waiting for this transaction, which is not just a worker's poll.
+        self.has_callers = False
         self.has_flushed = False
         self.has_declared = False
         self.has_deferred_work = False
@@ -314,7 +316,8 @@ class Transaction:
 
     def unload(self) -> None:
         """Flushes, and forgets all loaded runs, so that a very large transaction uses little memory."""
-        self.flush()
+        self._write(is_last=True)
+        self._new_runs = []
         self.runs.streams.clear()
         self.runs.unlocked.clear()
 
@@ -338,8 +341,8 @@ class Transaction:
     def _write(self, *, is_last: bool) -> None:
         """Sends the new events and their projections to the database.
 
-        The last write of a transaction does not wait to learn the positions of new runs, since nothing needs
-        them before the commit.
+        With `is_last`, the changed runs get no more commands in this transaction. There is then no need to
+        wait for the positions of new runs.
         """
         if self.claim_outcomes:
             self.update_breakers()
@@ -380,7 +383,7 @@ class Transaction:
             conflict.current = status_of_state(state)
             raise
         assert not (events and stream.id in self.runs.unlocked), "a run must be locked to gain events"
-        cause, appended, was_past_pivot = None, [], bool(state.pivots)
+        cause, appended, was_past_pivot = None, events, bool(state.pivots)
         if events and stream.id not in self.changed:
             self.changed[stream.id] = stream
             stream.ended_as = None if state.ended_us is None else state.outcome
@@ -389,8 +392,8 @@ class Transaction:
             for event in events:
                 self._append(stream, event, now_us, actor, cause)
                 cause = cause or first_version
-            appended += events
-            events = follow_up(state, now_us)
+            if events := follow_up(state, now_us):
+                appended += events
         return (
             messages_for_relatives(state, command, appended, was_past_pivot)
             if state.children or state.lineage
@@ -431,7 +434,7 @@ class Transaction:
 
     def _append(self, stream: Stream, event: Payload, now_us: int, actor: str, cause: int | None) -> None:
         """Adds one event to a run, updates the run's state, and notes which rows must be written."""
-        state = stream.state
+        state, kind = stream.state, type(event)
         task_id = event.task if event.of_task else None  # type: ignore[attr-defined]
         if cause is None and task_id is not None:
             cause = state.tasks[task_id].version
@@ -458,9 +461,9 @@ class Transaction:
             owners := affected_owners(state, event, state.tasks[task_id] if task_id else None)
         ):
             self._owners.append((stream, owners))
-        if type(event) not in _TASK_ONLY_EVENTS or state.children:
+        if kind not in _TASK_ONLY_EVENTS or state.children:
             stream.run_changed = True
-            self.needs_sweep |= type(event) not in _ROUTINE_EVENTS
+            self.needs_sweep |= kind not in _ROUTINE_EVENTS
             if state.undoing and not was_undoing:
                 # Each running task now has a time by which it must stop.
                 stream.changed_tasks.update(state.open)

@@ -88,12 +88,10 @@ def new_record(
     `previous` is that event's hash, or empty for the first event of a stream. The hash leaves out the
     position, so that a stream can move between databases.
     """
-    kind = type(payload)
-    name, schema = kind.__name__, kind.schema_version
-    data = kind.__pydantic_serializer__.to_json(payload, exclude_defaults=True).decode()
-    digest = chain_hash(previous, (stream, version, name, schema, at_us, actor, cause, data))
+    data = payload.__pydantic_serializer__.to_json(payload, exclude_defaults=True).decode()
+    fields = stream, version, type(payload).__name__, payload.schema_version, at_us, actor, cause, data
     # This runs for every event, and `tuple.__new__` skips the Python-level constructor of a named tuple.
-    return tuple.__new__(NewRecord, (stream, version, name, schema, at_us, actor, cause, data, digest))
+    return tuple.__new__(NewRecord, fields + (chain_hash(previous, fields),))  # noqa: RUF005
 
 
 def chain_hash(previous: bytes, fields: Sequence[Any]) -> bytes:

@@ -27,7 +27,7 @@ from sqlalchemy import (
 
 from orchestrator.queries.index_scan_bounds import FRONT, IndexFloors, IndexPosition
 from orchestrator.rules.state import TaskState
-from orchestrator.rules.tasks import indexed_key_of, lane_of
+from orchestrator.rules.tasks import lane_and_key_of
 from orchestrator.store.assumptions import Assumptions
 from orchestrator.store.connection import Connection, QueryResult, Row
 from orchestrator.store.statement_builders import (
@@ -216,7 +216,7 @@ _SOME_DELAYED = Statement(
 
 def from_state(stream: str, tree_origin: int, task: TaskState) -> ReadyTask:
     """Returns the row that a ready task in memory will have once it is written to the database."""
-    lane, key = lane_of(task), indexed_key_of(task)
+    lane, key = lane_and_key_of(task)
     return _FRONT_OF_ALL.make_row(
         (task.rank, tree_origin, task.id, stream, lane, key, task.urgency, task.since_us)
     )

@@ -270,7 +270,8 @@ def stop_timeout(state: RunState) -> None:
 def end(state: RunState) -> Payload:
     """Returns the event that ends a run that has nothing left to do."""
     if not (state.signals or state.unconsumed):
-        return events.RunEnded(status=state.outcome)
+        # pydantic would be slow to copy the default.
+        return events.RunEnded(status=state.outcome, unconsumed={})
     counts = {name: len(payloads) for name, payloads in state.signals.items()}
     # A run that was restored from a snapshot has the counts of its signals, but not their payloads.
     return events.RunEnded(status=state.outcome, unconsumed=counts or state.unconsumed)

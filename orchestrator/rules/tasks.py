@@ -45,8 +45,9 @@ _COMPENSATION_BOOST = 2**30
 
 def task_event(task: TaskState, event_type: type[E], /, **fields: Any) -> E:
     """Returns an event of the given type about a task, with the fields that identify the task filled in."""
-    fields["task"], fields["step"], fields["compensation"] = task.id, task.node.name, task.role == "undo"
-    fields["role"], fields["index"] = task.role, task.index
+    fields["task"], fields["step"] = task.id, task.node.name
+    if task.role != "do" or task.index is not None:
+        fields["compensation"], fields["role"], fields["index"] = task.role == "undo", task.role, task.index
     # This is faster than calling the class, and most events are made here.
     return event_type.__pydantic_validator__.validate_python(fields)  # type: ignore[no-any-return]
 
@@ -136,6 +137,13 @@ def lane_of(task: TaskState) -> str:
         return task.action.lane
     keyed, backlog = task.key is not None, task.backlog and shorten(task.backlog)
     return write_lane(read_lane(task.action.lane)._replace(keyed=keyed, backlog=backlog))
+
+
+def lane_and_key_of(task: TaskState) -> tuple[str, str | None]:
+    """Returns the lane and the fairness key that an open task's row holds."""
+    if task.key is None and task.backlog is None:
+        return task.action.lane, None
+    return lane_of(task), indexed_key_of(task)
 
 
 def indexed_key_of(task: TaskState) -> str | None:

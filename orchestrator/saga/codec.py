@@ -10,6 +10,7 @@ from datetime import date, time, timedelta
 from decimal import Decimal
 from functools import cached_property
 from itertools import product
+from types import NoneType
 from typing import Any
 from uuid import UUID
 
@@ -28,6 +29,7 @@ _KINDS_WITH_FIELDS = {"model", "dataclass", "typed-dict"}
 # A value of up to this size is serialised before it is refused, so that the error can give its exact size.
 _ALWAYS_WRITTEN_BYTES = 6 * 1024 * 1024
 _MAX_CACHED = 1_024
+_PLAIN_TYPES = NoneType, bool, int, str
 
 
 class Codec:
@@ -41,6 +43,11 @@ class Codec:
         self, annotation: Any, what: str, names: Mapping[str, Any] | None = None, *, imports: bool = True
     ) -> None:
         self.annotation = annotation
+        # The types whose values need no conversion and no validator, which is so only in an annotation that
+        # consists of just that type.
+        self._plain_types = {kind for kind in _PLAIN_TYPES if annotation is Any or annotation is kind}
+        if annotation is None:
+            self._plain_types.add(NoneType)
         try:
             adapter = adapter_of(annotation, names or {}, imports=imports)
         except (PydanticUserError, NameError, TypeError) as error:
@@ -74,6 +81,8 @@ class Codec:
 
         If the JSON exceeds `max_bytes`, the error tells the user to raise the setting named by `setting`.
         """
+        if type(value) in self._plain_types and _surely_fits(value, max_bytes):
+            return value
         check_extent(value, what, max_bytes, setting)
         return self._encode(value, what, max_bytes, setting, trust=True)
 
@@ -83,6 +92,8 @@ class Codec:
         A user's validator that now refuses the value is skipped, since the value passed when it was stored.
         For example, a date that had to be in the future may have passed by now.
         """
+        if type(stored) in self._plain_types and _surely_fits(stored, MAX_VALUE_BYTES):
+            return stored
         text = to_json(stored)
         if self.annotation is Any:
             return self._reader.validate_json(text)
@@ -123,6 +134,8 @@ class Codec:
 
         No validator is skipped, even for a model that was validated when it was created.
         """
+        if type(value) in self._plain_types and _surely_fits(value, max_bytes):
+            return value
         if self.annotation is not Any and isinstance(value, Iterator):
             value = _to_list(value, what, max_bytes)
         check_extent(value, what, max_bytes, "max_value_bytes")
@@ -250,6 +263,14 @@ class Codec:
             }
             return [path for path in missing if path[-1] in unknown]
         return []
+
+
+def _surely_fits(value: str | int | None, max_bytes: int) -> bool:
+    """Returns whether a plain value can certainly be stored as it is, within `max_bytes` of JSON."""
+    if isinstance(value, str):
+        # An escape takes up to six bytes. Text with "[_" could be taken for a time with our metadata.
+        return 6 * len(value) + 2 <= max_bytes and value.isascii() and "[_" not in value
+    return max_bytes > 20 and (value is None or -(2**63) < value < 2**63)
 
 
 def check_extent(value: Any, what: str, max_bytes: int, setting: str) -> None:

@@ -180,13 +180,11 @@ class ClaimBatch:
         for pick in picks:
             stream, appended_before = transaction.find(pick.stream), transaction.appended
             task = stream.state.tasks.get(pick.task) if stream else None
-            if transaction.is_busy(pick.stream) or (
-                task and (task.phase != "ready" or task.since_us != pick.since_us)
-            ):
-                self.has_lost_race |= pick.stream not in transaction.changed
             # The row may be out of date, and its task may be in another backlog by now.
-            if not (self.wanted and stream and task and lane_of(task) == pick.lane):
+            if not (self.wanted and stream and task and task.phase == "ready" and lane_of(task) == pick.lane):
                 self.missed.append(pick)
+                if self.wanted and pick.stream not in transaction.changed:
+                    self.has_lost_race |= task is not None or transaction.is_busy(pick.stream)
                 continue
             admission = self._admit_suspect(stream, task) if task.has_lost_lease else None
             if admission in (None, "now") and _may_start(transaction, stream, task, claimant.name):
@@ -406,7 +404,8 @@ def _best_tasks(
     elif (run := transaction.peek_or_load(only)) is None or run.id in avoid:
         found = []
     elif can_search_in_memory(run):
-        found = _ready_among(run, run.state.open, wants)
+        ready = (task for task in run.state.open.values() if task.phase == "ready")
+        found = _in_wanted_lanes([ready_tasks.from_state(run.id, run.origin, task) for task in ready], wants)
     else:
         transaction.flush()
         found = ready_tasks.best_in_tree(connection, wants, limit, avoid, run.tree_origin)
@@ -417,19 +416,20 @@ def _unwritten_tasks(transaction: Transaction, wants: LaneFilter) -> list[ReadyT
     """Returns the wanted tasks that the transaction has made ready, and has not yet written to the
     database.
     """
-    found, avoid = [], transaction.unclaimable
-    for stream in transaction.changed.values():
-        if stream.state.open and stream.id not in avoid:
-            found += _ready_among(stream, stream.changed_tasks, wants)
-    return found
-
-
-def _ready_among(stream: Stream, tasks: dict[int, TaskState], wants: LaneFilter) -> list[ReadyTask]:
-    return [
-        ready_tasks.from_state(stream.id, stream.tree_origin, task)
-        for task in tasks.values()
-        if task.phase == "ready" and wants(lane_of(task))
+    avoid = transaction.unclaimable
+    found = [
+        ready_tasks.from_state(stream.id, stream.root_origin or stream.origin, task)
+        for stream in transaction.changed.values()
+        for task in stream.changed_tasks.values()
+        if task.phase == "ready" and stream.id not in avoid
     ]
+    return _in_wanted_lanes(found, wants)
+
+
+def _in_wanted_lanes(tasks: list[ReadyTask], wants: LaneFilter) -> list[ReadyTask]:
+    # The lanes are asked about in a fixed order, because an answer may need a query.
+    unwanted = {lane for lane in {task.lane: None for task in tasks} if not wants(lane)}
+    return [task for task in tasks if task.lane not in unwanted] if unwanted else tasks
 
 
 def _unlocked_replacements(

@@ -149,7 +149,8 @@ class Lookahead:
         listed = list(islice(free, limit))
         picks = sorted({*unwritten, *listed})[:limit]
         if not (
-            self._are_next(transaction, picks, bool(listed), limit) and all(wants(t.lane) for t in listed)
+            self._are_next(transaction, picks, bool(listed), limit)
+            and all(map(wants, {task.lane for task in listed}))
         ):
             return None
         # The commit that is on its way claims tasks that would seem to have overtaken these.

@@ -204,7 +204,7 @@ class RunningAttempt:
                 value = self._call_blocking(arguments)
             else:
                 value = self._function.call(*arguments)
-                if isinstance(value, Awaitable):
+                if hasattr(type(value), "__await__"):
                     # A plain function has returned a coroutine, as a lambda or a decorator may.
                     self._submit(self._run_async(value))
                     return

@@ -44,6 +44,7 @@ _SHORTEST_PAUSE_S = 0.0005
 _SHORTEST_TIMER_PAUSE_S = 0.004
 # Results go in a commit of their own, beside one that is on its way, only if there are at least this many.
 _MIN_OVERLAPPING_REPORTS = 8
+_MAX_COMMITS_SKIPPED = 5
 
 
 class _LostAttempt(NamedTuple):
@@ -75,6 +76,8 @@ class LostAttempts:
 
         The worker claims nothing meanwhile: a compensation that began too early would have to run again.
         """
+        if not self._lost:
+            return False
         lost = list(self._lost.values())
         return any(each.attempt.is_on_loop and steady() - each.lost_at < _CANCELLATION_S for each in lost)
 
@@ -200,6 +203,8 @@ class Poller(CommitHook):
         # With this many results, a commit is worth preparing while another is on its way.
         self._overlapping_reports = max(settings.concurrency // 2, _MIN_OVERLAPPING_REPORTS)
         self._last_poll_had_waited = True
+        # How many callers' commits have gone without the results that are waiting.
+        self._commits_skipped = 0
         # A thread of the pool has been asked to commit, and has not begun yet.
         self._is_commit_requested = False
         # The last commit has failed, so the worker's own thread must make the next, and retry it.
@@ -312,15 +317,18 @@ class Poller(CommitHook):
             if not is_announced:
                 schedule.on_log_changed()
         self._lookahead.begin(transaction, epoch, is_announced=is_announced)
-        self._collect_incoming()
+        # While callers commit one after another, a few results wait for more, which is cheaper for all.
+        are_few = 0 < 2 * len(self.incoming) < self._settings.concurrency
+        if transaction.has_callers and are_few and self._commits_skipped < _MAX_COMMITS_SKIPPED:
+            self._commits_skipped += 1
+        elif self.incoming:
+            self._collect_incoming()
         # The runs of a commit that is on its way are not in the cache, so their results wait for it.
         is_in_use = self._lookahead.is_in_use_elsewhere()
-        sent = {id(each) for other in self._polls.values() for each in other.reports}
-        reports = [
-            each
-            for each in self.reports
-            if not (is_in_use and (id(each) in sent or is_in_use(each[0].stream)))
-        ]
+        reports = self.reports[:]
+        if is_in_use is not None:
+            sent = {id(each) for other in self._polls.values() for each in other.reports}
+            reports = [each for each in reports if not (id(each) in sent or is_in_use(each[0].stream))]
         self._polls[transaction] = _Poll(reports)
         if reports:
             transaction.load([claim.stream for claim, _ in reports])
@@ -337,7 +345,7 @@ class Poller(CommitHook):
             current.events_seen = self._relevant_events(transaction)
             if current.reports:
                 self._last_poll_had_waited = transaction.connection.has_waited
-        self.isolation.is_claiming = any(self._uncommitted_claims())
+        self.isolation.is_claiming = len(self._polls) > 1 or bool(current.result and current.result.claimed)
         if wants_preview:
             current.preview = SweepPreview(transaction, self.running, self._now_us())
         if self.claimant.only_run is None and self.state == "working":
@@ -352,7 +360,7 @@ class Poller(CommitHook):
         if self.state != "finished":
             self._apply(current, transaction)
         del self._polls[transaction]
-        self.isolation.is_claiming = any(self._uncommitted_claims())
+        self.isolation.is_claiming = bool(self._polls)
         if self.state != "working":
             self.finish_if_drained()
         if self.state == "finished" or (self._is_in_long_pause and (current.request or self._is_busy())):
@@ -361,6 +369,7 @@ class Poller(CommitHook):
     def after_rollback(self, transaction: Transaction) -> None:
         self._polls.pop(transaction, None)
         self._lookahead.after_rollback(transaction)
+        self.isolation.is_claiming = bool(self._polls)
         self._schedule.search_due = True
 
     def on_room(self) -> None:
@@ -406,7 +415,13 @@ class Poller(CommitHook):
             self._wake_worker()
 
     def _is_worth_overlapping(self) -> bool:
-        return len(self.incoming) >= self._overlapping_reports and self._engine.has_room()
+        """Returns whether the waiting results should be committed now, beside the commit that is on
+        its way.
+        """
+        has_waited = self._commits_skipped >= _MAX_COMMITS_SKIPPED - 1
+        return (
+            len(self.incoming) >= (1 if has_waited else self._overlapping_reports) and self._engine.has_room()
+        )
 
     def _is_busy(self) -> bool:
         """Returns whether the worker has anything to watch, apart from timers and notifications."""
@@ -419,7 +434,7 @@ class Poller(CommitHook):
         return [claim for each in self._polls.values() if each.result for claim in each.result.claimed]
 
     def _collect_incoming(self) -> None:
-        count, half = len(self.incoming), self._overlapping_reports
+        count, half, self._commits_skipped = len(self.incoming), self._overlapping_reports, 0
         # Half of the results are left for a second commit, which is prepared while the first is on its way.
         if count >= 2 * half and not self._last_poll_had_waited and self._engine.database.has_spare_writer():
             count = half
@@ -504,8 +519,11 @@ class Poller(CommitHook):
         tasks.
         """
         schedule, is_contended = self._schedule, transaction.contended
-        sent = set(map(id, request.reports))
-        self.reports = [*result.deferred, *(each for each in self.reports if id(each) not in sent)]
+        if len(request.reports) == len(self.reports):
+            self.reports = result.deferred
+        else:
+            sent = set(map(id, request.reports))
+            self.reports = [*result.deferred, *(each for each in self.reports if id(each) not in sent)]
         schedule.search_due |= is_contended or len(result.claimed) >= request.slots
         schedule.on_contention(is_contended)
         if request.fire_timers:
@@ -553,6 +571,8 @@ class Poller(CommitHook):
 
     def _can_run(self, lane_text: str) -> bool:
         """Returns whether the worker may now claim from a lane (tasks that the same workers can claim)."""
+        if self.loop_state == "responsive" and lane_text in self._lane_is_async:
+            return True
         # Only a positive answer is cached, because a saga may be registered later.
         if lane_text not in self._lane_is_async:
             lane = read_lane(lane_text)

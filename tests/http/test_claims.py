@@ -4,6 +4,7 @@ import json
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 from fastapi.testclient import TestClient
@@ -153,10 +154,10 @@ def test_more_waiters_than_the_limit_are_429(http, app, monkeypatch):
 def test_a_claim_that_is_made_after_its_agent_has_hung_up_is_handed_back(http, app):
     run, go = app.enqueue("t"), threading.Event()
     with ThreadPoolExecutor() as pool:
-        pool.submit(app._runtime.engine.commit, lambda transaction: go.wait())
-        eventually(lambda: app._runtime.engine._leader)
+        pool.submit(app._runtime.engine.commit, lambda transaction: go.wait(PATIENCE_S))
+        eventually(lambda: not app._runtime.engine.is_idle)
         with http.raw("POST /api/v1/claims", "Content-Length: 0") as peer:
-            eventually(lambda: len(app._runtime.engine._waiting) == 2)
+            eventually(lambda: len(app._runtime.engine._waiting) == 1)
             peer.shutdown(socket.SHUT_WR)
             assert peer.recv(1) == b""
         eventually(lambda: len(http.service.claim_waiters.threads._threads) == 2)
@@ -207,7 +208,9 @@ def test_slow_pages_hold_up_no_heartbeat(http, app, monkeypatch):
     app.enqueue("t")
     with Client(http.root, app.tokens.create("bot", ["work"])) as bot, ThreadPoolExecutor(45) as pool:
         claim = bot.do("/claims")
-        with app._runtime.database._read_lock:
+        with ExitStack() as all_readers:
+            for reader in app._runtime.database._readers:
+                all_readers.enter_context(reader.lock)
             pages = [pool.submit(http.read, "/runs") for _ in range(45)]
             eventually(lambda: sum("AnyIO" in each.name for each in threading.enumerate()) >= 40)
             bot.do(f"/claims/{claim['id']}/heartbeat")

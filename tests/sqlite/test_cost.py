@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from orchestrator import Queue
-from tests.helpers import chain, eventually, flood_under_policies, recording, saga_of, writer
+from tests.helpers import PATIENCE_S, chain, eventually, flood_under_policies, recording, saga_of, writer
 
 
 def statements(app):
@@ -30,11 +30,11 @@ def test_callers_that_wait_together_share_one_commit(app):
     app.start(saga)
     seen, go = statements(app), threading.Event()
     with ThreadPoolExecutor(21) as callers:
-        callers.submit(engine.commit, lambda transaction: go.wait())
+        callers.submit(engine.commit, lambda transaction: transaction.stop_assuming() and go.wait(PATIENCE_S))
         eventually(lambda: seen)
         time.sleep(0.05)
         starts = [callers.submit(app.start, saga) for _ in range(20)]
-        eventually(lambda: len(engine._waiting) == 21)
+        eventually(lambda: len(engine._waiting) == 20)
         go.set()
 
     assert (len({start.result().id for start in starts}), seen.count("COMMIT")) == (20, 2)

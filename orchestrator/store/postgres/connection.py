@@ -26,8 +26,6 @@ from orchestrator.store.tables import EVENTS, FORMAT, VERSION_TABLE
 
 # A reading of PostgreSQL's clock is reused for this long.
 _FRESH_S = 0.005
-# An estimate of PostgreSQL's time may be this far ahead of it when the transaction arrives.
-_MAX_CLOCK_LEAD_US = 2_000
 _SHARDS = 1_024
 _SEQUENCE = f"{EVENTS.name}_position_seq"
 _random = random.SystemRandom()
@@ -243,7 +241,8 @@ class PipelinedConnection(PostgresConnection):
         # The readings of the clock that have been sent and not yet received, each with the time of sending.
         # A check of assumptions is such a reading too.
         self._awaited_readings: list[tuple[QueryResult, float]] = []
-        self._has_unchecked_estimate = False
+        # The latest estimate of the time that the transaction has used, until it is sent to be checked.
+        self._unchecked_time_us: int | None = None
         # A failed check stops only the inserts that follow it. If there is any other write, the commit must
         # wait for the check's result.
         self._has_written = self._must_check_before_commit = self._is_stale = False
@@ -252,8 +251,10 @@ class PipelinedConnection(PostgresConnection):
         """Starts a transaction. Its opening statements, such as `BEGIN`, are sent with the first query."""
         self._unsent_begin, self._topics_to_notify, self._prefetched = statements, set(), {}
         self._reads_after_commit, self._awaited_readings = [], []
-        self.last_event = self.clock = self._assumptions = self.on_commit_sent = None
-        self.is_optimistic = self.has_begun = self.has_waited = self._has_unchecked_estimate = False
+        self.last_event = self.clock = self._assumptions = self.on_commit_sent = self._unchecked_time_us = (
+            None
+        )
+        self.is_optimistic = self.has_begun = self.has_waited = False
         self._has_written = self._must_check_before_commit = self._is_stale = False
         # An update walks all the versions of its row that some open transaction keeps alive. Moving on to
         # another row of the run counters for each transaction spreads those versions over many rows.
@@ -318,13 +319,13 @@ class PipelinedConnection(PostgresConnection):
         return self.read_after_commit(_INDEX_ENTRIES_READ, index=self._qualified(index))
 
     def check_assumptions(self) -> None:
-        if self._assumptions or self._awaited_readings or self._has_unchecked_estimate:
+        if self._assumptions or self._awaited_readings or self._unchecked_time_us:
             self._send_opening()
             self.wait()
 
     def now_us(self) -> int:
         if self.is_optimistic and not self.has_waited and (estimate_us := self._server_clock.estimate_us()):
-            self._has_unchecked_estimate = True
+            self._unchecked_time_us = estimate_us
             return estimate_us
         return super().now_us()
 
@@ -379,7 +380,7 @@ class PipelinedConnection(PostgresConnection):
             self.has_begun, self.may_be_in_transaction = True, bool(self._unsent_begin)
             for raw_statement in self._unsent_begin:
                 self.pipeline.send(*raw_statement)
-        if self._assumptions or self._has_unchecked_estimate:
+        if self._assumptions or self._unchecked_time_us:
             self._send_check()
 
     def _send_check(self) -> None:
@@ -394,16 +395,17 @@ class PipelinedConnection(PostgresConnection):
             if locks := list(assumptions.locks):
                 self._queue(transaction_sql.REQUIRE_LOCKS, {"streams": locks, "count": len(locks)})
         clock, earliest_us, latest_us = self._server_clock, 0, MAX_POSITION
-        if self._has_unchecked_estimate:
-            server_us = (clock.estimate_us() or 0) - clock.moved_us
-            earliest_us = server_us - _MAX_CLOCK_LEAD_US
-            latest_us = server_us + MAX_CLOCK_LAG_US + clock.round_trip_us
+        if self._unchecked_time_us:
+            # No event may have a time at which it had not reached PostgreSQL, or later events would seem
+            # older.
+            earliest_us = self._unchecked_time_us - clock.moved_us
+            latest_us = (clock.estimate_us() or 0) - clock.moved_us + MAX_CLOCK_LAG_US + clock.round_trip_us
         parameters |= {
             "clock_earliest_us": earliest_us,
             "clock_latest_us": latest_us,
             "clock_moved_us": clock.moved_us,
         }
-        self._assumptions, self._has_unchecked_estimate = None, False
+        self._assumptions = self._unchecked_time_us = None
         self._must_check_before_commit |= self._has_written
         self._send_reading(transaction_sql.assumption_check(tuple(queries)), parameters)
 

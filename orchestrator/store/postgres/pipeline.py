@@ -77,7 +77,9 @@ class Pipeline:
 
         A large statement is transmitted at once, so that PostgreSQL works on it while we build the next.
         """
-        size = _ENVELOPE_BYTES + len(sql) + sum(map(len, filter(None, values)))
+        size = _ENVELOPE_BYTES + sum(map(len, filter(None, values)))
+        if once or sql not in self._prepared_names:
+            size += len(sql)
         if self._queued_bytes + size > _BURST_BYTES:
             self.flush()
         answer = QueryResult() if answer is None else answer

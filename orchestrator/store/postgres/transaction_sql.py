@@ -224,8 +224,8 @@ def bulk_insert(insert: Insert) -> Statement:
     An append to the log returns the stream and position of each event that begins a stream.
     """
     arrays = {
-        column.name: cast(bindparam(f"{column.name}_list", type_=Text), ARRAY(_element_type(column)))
-        for column in insert.columns
+        column.name: cast(bindparam(parameter, type_=Text), ARRAY(_element_type(column)))
+        for column, parameter in zip(insert.columns, _array_parameters(insert), strict=True)
     }
     new = select(*(func.unnest(array).label(name) for name, array in arrays.items())).subquery("given")
     values: dict[str, Any] = dict(new.c.items())
@@ -256,12 +256,17 @@ def batches(insert: Insert, rows: Sequence[Row]) -> Iterator[dict[str, Any]]:
     lists = [_array_literal(values) for values in zip(*rows, strict=True)]
     parts = sum(map(len, lists)) // _BATCH_BYTES + 1
     if parts == 1 or len(rows) == 1:
-        yield {f"{column.name}_list": items for column, items in zip(insert.columns, lists, strict=True)}
+        yield dict(zip(_array_parameters(insert), lists, strict=True))
         return
     del lists
     size = max(len(rows) // parts, 1)
     for start in range(0, len(rows), size):
         yield from batches(insert, rows[start : start + size])
+
+
+@cache
+def _array_parameters(insert: Insert) -> list[str]:
+    return [f"{column.name}_list" for column in insert.columns]
 
 
 def _element_type(column: Column[Any]) -> TypeEngine[Any]:
@@ -273,7 +278,7 @@ def _array_literal(values: Sequence[Any]) -> bytes:
     if type(values[0]) is bytes:
         values = [f"\\x{value.hex()}" for value in values]
     items = to_json(values)[1:-1]
-    if _CONTROL_ESCAPE.search(items):
+    if b"\\" in items and _CONTROL_ESCAPE.search(items):
         items = ",".join("null" if value is None else _array_item(value) for value in values).encode()
     return b"{%b}" % items
 

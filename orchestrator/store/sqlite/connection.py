@@ -191,12 +191,13 @@ class WriteConnection(DirectConnection):
             self.check_assumptions()
         if self.has_begun:
             self.raw.execute("COMMIT")
-        with suppress(sqlite3.Error):
-            for statement, parameters, result in self._reads_after_commit:
-                result += super().rows(statement, **parameters)
-                result.done = True
-            if self._reads_after_commit and self.clock_offset_us is None:
-                [(self.clock_offset_us,)] = super().rows(test_clock.READ_OFFSET)
+        if self._reads_after_commit:
+            with suppress(sqlite3.Error):
+                for statement, parameters, result in self._reads_after_commit:
+                    result += super().rows(statement, **parameters)
+                    result.done = True
+                if self.clock_offset_us is None:
+                    [(self.clock_offset_us,)] = super().rows(test_clock.READ_OFFSET)
 
     def rows(self, statement: Statement, **parameters: Any) -> list[Row]:
         if self._assumptions or not self.has_begun:

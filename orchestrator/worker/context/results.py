@@ -58,9 +58,11 @@ def load_artifacts(state: AttemptState, stored: Any) -> Any:
     It waits out a short outage of the files' folder. A missing file escalates to an operator, because the
     run's compensations would need the file too.
     """
+    if type(stored) not in (dict, list) or not names_in(stored):
+        return stored
     load = partial(state.services.config.storage.artifacts.load, stored)
     try:
-        return retry(load, FolderUnavailable, Backoff(_OUTAGE_S)) if names_in(stored) else stored
+        return retry(load, FolderUnavailable, Backoff(_OUTAGE_S))
     except MissingFile as error:
         raise StoredDataMismatch(str(error)) from None
 

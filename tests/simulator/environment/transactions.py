@@ -13,7 +13,7 @@ class Collision(sqlite3.IntegrityError):
 
 
 class Line(WriteConnection):
-    """Others run, and commit, while an optimistic transaction has decided and has yet to get the file's lock."""
+    """Others run, and commit, between an optimistic transaction's decisions and its taking the lock."""
 
     def __init__(self, world, refresh_epoch):
         self._world, self._refresh_epoch = world, refresh_epoch
@@ -178,7 +178,9 @@ class ServerLine(Line):
 
     def _lock(self, streams):
         known = self._world.disk.versions
-        return {name for name in sorted(streams) if (name in known or name in self.appended) and self._take(name)}
+        return {
+            name for name in sorted(streams) if (name in known or name in self.appended) and self._take(name)
+        }
 
     def _take(self, name):
         world = self._world
