@@ -1,29 +1,75 @@
 """One engine in a process of its own, which measures on request and checks that the work was done."""
 
 import json
+import os
 import resource
 import subprocess
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from statistics import median
 from time import perf_counter, sleep
+from typing import Self
+
+import psutil
+
+# The variable that has the id of PostgreSQL's main process.
+SERVER_PID = "BENCHMARK_SERVER_PID"
+
+
+class Figure(float):
+    """A measurement. A rate also has the CPU milliseconds that each saga cost the engine, and PostgreSQL."""
+
+    cpu_ms = server_cpu_ms = None
+
+
+class Stopwatch:
+    """Times its block, in which `count` sagas run. The CPU time of all child processes counts too."""
+
+    def __enter__(self) -> Self:
+        self._cpu_s, self._began = _cpu_seconds(), perf_counter()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._elapsed_s = perf_counter() - self._began
+        self._cpu_s = [now - before for before, now in zip(self._cpu_s, _cpu_seconds(), strict=True)]
+
+    def rate(self, count: int) -> Figure:
+        figure = Figure(count / self._elapsed_s)
+        figure.cpu_ms, figure.server_cpu_ms = (1000 * each / count for each in self._cpu_s)
+        return figure
+
+
+def _cpu_seconds() -> list[float]:
+    """Of this process and of PostgreSQL, each with its descendants."""
+    totals = [0.0, 0.0]
+    for index, pid in enumerate(filter(None, (os.getpid(), os.environ.get(SERVER_PID)))):
+        for process in (root := psutil.Process(int(pid)), *root.children(recursive=True)):
+            with suppress(psutil.NoSuchProcess):
+                totals[index] += sum(process.cpu_times()[:4])
+    return totals
 
 
 class Contender:
-    def __init__(self, module: str, *arguments: object) -> None:
+    def __init__(self, module: str, *arguments: object, folder: Path | None = None) -> None:
         self._process = subprocess.Popen(
             [sys.executable, "-m", f"benchmarks.{module}", *map(str, arguments)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
+            cwd=folder,
         )
         self._answer()
 
     def measure(self, name: str, count: int) -> float:
         print(json.dumps([name, count]), file=self._process.stdin, flush=True)
-        return self._answer()
+        value, costs = self._answer()
+        if costs:
+            value = Figure(value)
+            vars(value).update(costs)
+        return value
 
     def close(self) -> None:
         self._process.communicate()
@@ -41,7 +87,8 @@ def serve(*measures: Callable[[int], float]) -> None:
     print(json.dumps("ready"), flush=True)
     for line in sys.stdin:
         name, count = json.loads(line)
-        print(json.dumps(by_name[name](count)), flush=True)
+        value = by_name[name](count)
+        print(json.dumps([value, vars(value) if isinstance(value, Figure) else {}]), flush=True)
 
 
 def peak_megabytes(_: int) -> float:

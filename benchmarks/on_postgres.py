@@ -1,10 +1,13 @@
 """Each engine with a database of its own on one PostgreSQL server."""
 
+import os
 from pathlib import Path
 
 from benchmarks import coordination, forensics, growth, long_lived, serving
+from benchmarks.contender import SERVER_PID
 from benchmarks.races import Options, report
 from benchmarks.short import heats, tables
+from benchmarks.short.delay_proxy import delayed
 from tests.servers.brokers import Redis
 from tests.servers.postgres import Postgres
 
@@ -18,8 +21,18 @@ def measure(folder: Path, options: Options) -> list[bool]:
         def empty() -> str:
             return server.url(server.new_database())
 
+        os.environ[SERVER_PID] = (server.folder / "data/postmaster.pid").read_text().split()[0]
+        [(number,)] = server.sql("SHOW server_version")
+        if "network" in wanted:
+            with delayed(server.port, 0.001) as port:
+                met += tables.beside_peers(
+                    "network",
+                    f"PostgreSQL {number.split()[0]}, 1 ms away",
+                    heats.across_a_network(),
+                    lambda: empty().replace(f":{server.port}/", f":{port}/"),
+                    options,
+                )[0]
         if "short" in wanted:
-            [(number,)] = server.sql("SHOW server_version")
             with Redis(folder) as plain, Redis(folder) as synced:
                 races = heats.on_postgres(folder, plain.url(), synced.url())
                 met += tables.measure(f"PostgreSQL {number.split()[0]}", races, empty, options)

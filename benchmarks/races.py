@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
@@ -20,13 +21,14 @@ class Options(NamedTuple):
 class Entry(NamedTuple):
     """`count` sagas make one round. `module` is given an empty database's URL, and then `arguments`.
 
-    `measure` stands in for the race's.
+    `measure` stands in for the race's. With `folder`, the module runs from there.
     """
 
     module: str
     count: int
     arguments: tuple[object, ...] = ()
     measure: str | None = None
+    folder: Path | None = None
 
 
 class Race(NamedTuple):
@@ -68,6 +70,11 @@ def report(*cells: str, met: bool) -> bool:
     return met
 
 
+def note(*cells: str) -> None:
+    """A row that has no target."""
+    _say(f"| {' | '.join(cells)} | |")
+
+
 def spread(ratios: list[float]) -> str:
     return f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
 
@@ -95,19 +102,25 @@ def contenders(race: Race, empty_database: Callable[[], str]) -> Iterator[dict[E
     """Ours first."""
     with ExitStack() as stack:
         yield {
-            entry: stack.enter_context(closing(Contender(entry.module, empty_database(), *entry.arguments)))
+            entry: stack.enter_context(
+                closing(Contender(entry.module, empty_database(), *entry.arguments, folder=entry.folder))
+            )
             for entry in (race.ours, *race.peers)
         }
 
 
 def judge(race: Race, running: dict[Entry, Contender], rounds: int) -> bool:
     figures = measure(race, running, rounds)
-    return verdict(race, [race.written(median(column)) for column in zip(*figures, strict=True)], figures)
+    cells = [race.written(median(column)) for column in zip(*figures, strict=True)]
+    return verdict(race, cells, ratios_to_best(race, figures))
 
 
-def verdict(race: Race, cells: list[str], figures: list[list[float]]) -> bool:
+def ratios_to_best(race: Race, figures: list[list[float]]) -> list[float]:
     best = min if race.lower_is_better else max
-    ratios = [ours / best(peers) for ours, *peers in figures]
+    return [ours / best(peers) for ours, *peers in figures]
+
+
+def verdict(race: Race, cells: list[str], ratios: list[float]) -> bool:
     met = median(ratios) <= race.target if race.lower_is_better else median(ratios) >= race.target
     target = f"{'at most' if race.lower_is_better else 'at least'} {race.target:.3g}"
     return report(race.title, *cells, spread(ratios), target, met=met)

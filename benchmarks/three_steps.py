@@ -2,9 +2,8 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from time import perf_counter
 
-from benchmarks.contender import check_results, running
+from benchmarks.contender import Stopwatch, check_results, running
 from orchestrator import Context, Orchestrator, Run, Saga
 
 three_steps = Saga("three_steps", input=int)
@@ -29,11 +28,10 @@ def rate(
     app: Orchestrator, start: Callable[[], list[Run]], saga: str = "three_steps", steps: int = 3
 ) -> float:
     """Sagas a second, from the first start to the last end."""
-    began = perf_counter()
-    wait_for_all(app, runs := start(), saga)
-    elapsed = perf_counter() - began
+    with Stopwatch() as watch:
+        wait_for_all(app, runs := start(), saga)
     check_results([run.result(timeout=0) for run in runs], steps)
-    return len(runs) / elapsed
+    return watch.rate(len(runs))
 
 
 def wait_for_all(app: Orchestrator, runs: list[Run], saga: str) -> None:

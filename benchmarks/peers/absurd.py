@@ -13,7 +13,7 @@ import psycopg
 from absurd_sdk import Absurd
 from absurdctl import BUNDLED_SCHEMA_SQL
 
-from benchmarks.contender import Undone, check_durable, check_results, p50_ms, serve
+from benchmarks.contender import Stopwatch, Undone, check_durable, check_results, p50_ms, serve
 
 BATCH = 32
 POLL_S = 0.002
@@ -81,16 +81,14 @@ def result(task: str) -> int:
 
 
 def rate(count: int, around: AbstractContextManager, name: str, check: Callable[[list], None]) -> float:
-    with workers(processes):
-        began = time.perf_counter()
+    with workers(processes), Stopwatch() as watch:
         with around:
             tasks = [spawn(index, name) for index in range(count)]
         unfinished = "SELECT FROM absurd.r_default WHERE state IN ('pending', 'running') LIMIT 1"
         while connection.execute(unfinished).rowcount:
             time.sleep(0.01)
-        elapsed = time.perf_counter() - began
     check([app.fetch_task_result(task).result for task in tasks])
-    return count / elapsed
+    return watch.rate(count)
 
 
 def one_by_one(count: int) -> float:

@@ -15,7 +15,7 @@ from time import perf_counter
 from dbos import DBOS
 from dbos._dbos import _get_dbos_instance
 
-from benchmarks.contender import Undone, check_durable, check_results, check_sum, p50_ms, serve
+from benchmarks.contender import Stopwatch, Undone, check_durable, check_results, check_sum, p50_ms, serve
 
 url, threads, undone = sys.argv[1], int(sys.argv[2]), Undone()
 if url.startswith("sqlite"):
@@ -72,10 +72,9 @@ def items_a_second(count: int) -> float:
 
 
 def timed(workflow: Callable[[int], object], count: int) -> tuple[float, list[int]]:
-    with ThreadPoolExecutor(threads) as callers:
-        began = perf_counter()
+    with ThreadPoolExecutor(threads) as callers, Stopwatch() as watch:
         results = list((callers.map if threads > 1 else map)(workflow, range(count)))
-        return count / (perf_counter() - began), results
+    return watch.rate(count), results
 
 
 def one_by_one(count: int) -> float:

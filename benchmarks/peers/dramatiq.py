@@ -6,12 +6,12 @@ Its Redis syncs each write, as the others' databases do. Its workers run only du
 import os
 import sys
 from contextlib import AbstractContextManager
-from time import perf_counter, sleep
+from time import sleep
 
 import dramatiq
 from dramatiq.brokers.redis import RedisBroker
 
-from benchmarks.contender import check_results, p50_ms, running, serve
+from benchmarks.contender import Stopwatch, check_results, p50_ms, running, serve
 
 if __name__ == "__main__":
     os.environ.update(BENCHMARK_BROKER=sys.argv[2], dramatiq_worker_timeout="10")
@@ -44,15 +44,13 @@ def workers() -> AbstractContextManager[None]:
 
 
 def one_by_one(count: int) -> float:
-    with workers():
-        began = perf_counter()
+    with workers(), Stopwatch() as watch:
         for index in range(count):
             start(index)
         while broker.client.llen("results") < count:
             sleep(0.01)
-        elapsed = perf_counter() - began
     check_results(sorted(map(int, broker.client.lpop("results", count))))
-    return count / elapsed
+    return watch.rate(count)
 
 
 def latency(count: int) -> float:

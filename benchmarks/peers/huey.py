@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager
 from huey import SqliteHuey
 from huey.api import Result
 
-from benchmarks.contender import check_durable, check_results, p50_ms, running, serve
+from benchmarks.contender import Stopwatch, check_durable, check_results, p50_ms, running, serve
 
 if __name__ == "__main__":
     os.environ["BENCHMARK_FILE"] = sys.argv[1].removeprefix("sqlite:///")
@@ -40,12 +40,11 @@ def consumer() -> AbstractContextManager[None]:
 
 def one_by_one(count: int) -> float:
     with consumer():
-        began = time.perf_counter()
-        handles = [start(index) for index in range(count)]
-        result(handles[-1])
-        elapsed = time.perf_counter() - began
+        with Stopwatch() as watch:
+            handles = [start(index) for index in range(count)]
+            result(handles[-1])
         check_results([result(handle) for handle in handles])
-    return count / elapsed
+    return watch.rate(count)
 
 
 def latency(count: int) -> float:

@@ -4,13 +4,12 @@ import asyncio
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from time import perf_counter
 
 import asyncpg
 import uvloop
 from pgqueuer import AsyncpgDriver, Job, Queries, QueueManager
 
-from benchmarks.contender import check_durable, check_results, p50_ms, serve
+from benchmarks.contender import Stopwatch, check_durable, check_results, p50_ms, serve
 
 BATCH = 100
 loop = uvloop.new_event_loop()
@@ -54,12 +53,10 @@ def rate(count: int, steps: int, batch: int) -> float:
             await caller.enqueue(["add_one"] * len(tasks), tasks, [0] * len(tasks))
         return [await results[index] for index in range(count)]
 
-    with working(count):
-        began = perf_counter()
+    with working(count), Stopwatch() as watch:
         found = wait(everything())
-        elapsed = perf_counter() - began
     check_results(found, steps)
-    return count / elapsed
+    return watch.rate(count)
 
 
 def one_by_one(count: int) -> float:

@@ -10,14 +10,13 @@ import sys
 import uuid
 from datetime import timedelta
 from pathlib import Path
-from time import perf_counter
 
 from temporalio import activity, workflow
 from temporalio.client import Client
 from temporalio.exceptions import ActivityError, ApplicationError
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
-from benchmarks.contender import Undone, check_results, p50_ms, serve
+from benchmarks.contender import Stopwatch, Undone, check_results, p50_ms, serve
 from tests.servers.base import HOST, Server
 
 IN_FLIGHT = 50
@@ -105,9 +104,9 @@ def timed(kind: type, count: int) -> tuple[float, list[int]]:
     async def everything():
         return await asyncio.gather(*map(one, range(count)))
 
-    began = perf_counter()
-    results = loop.run_until_complete(everything())
-    return count / (perf_counter() - began), results
+    with Stopwatch() as watch:
+        results = loop.run_until_complete(everything())
+    return watch.rate(count), results
 
 
 def one_by_one(count: int) -> float:

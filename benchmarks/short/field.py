@@ -7,7 +7,9 @@ from typing import NamedTuple
 from matplotlib.figure import Figure
 
 from benchmarks import publishing, races
+from benchmarks.contender import Figure as Measured
 from benchmarks.races import Entry, Race
+from benchmarks.short import days
 
 COLOURS = {"ours": "tab:blue", "peer": "tab:orange", "queue only": "silver"}
 
@@ -24,7 +26,11 @@ class Heat(NamedTuple):
 
 
 class Field:
-    def __init__(self, title: str, peers: Sequence[str], ceilings: Sequence[str]) -> None:
+    def __init__(self, title: str, peers: Sequence[str], ceilings: Sequence[str], *, publish: bool) -> None:
+        self._title, self._publish = title, publish
+        # For each race and each engine in it, the figure of each round.
+        self.rounds: dict[str, dict[str, Sequence[Measured]]] = {}
+        self.days: set[str] = set()
         self._names, self._ceilings = ["ours", *peers, *ceilings], ceilings
         self._medians: dict[str, dict[str, float]] = {}
         races.heading(title, *peers, *(f"*{name}*" for name in ceilings))
@@ -34,9 +40,17 @@ class Field:
         race = Race(heat.title, heat.measure, heat.ours, tuple(entries.values())[1:], heat.target)
         with races.contenders(race, empty) as running:
             figures = races.measure(race, running, rounds)
-        medians = self._medians[heat.title] = dict(zip(entries, map(median, zip(*figures)), strict=True))  # noqa: B905
-        cells = [race.written(medians[name]) if name in medians else "" for name in self._names]
-        return races.verdict(race, cells, [row[: len(heat.peers) + 1] for row in figures])
+        found = self.rounds[heat.title] = dict(zip(entries, zip(*figures, strict=True), strict=True))
+        self._medians[heat.title] = {name: median(each) for name, each in found.items()}
+        cells = [_cell(race, found[name]) if name in found else "" for name in self._names]
+        ratios = races.ratios_to_best(race, [row[: len(heat.peers) + 1] for row in figures])
+        if self._publish:
+            by_day = days.add_today(self._title, heat.title, ratios)
+            ratios, self.days = (
+                [ratio for each in by_day.values() for ratio in each],
+                self.days | by_day.keys(),
+            )
+        return races.verdict(race, cells, ratios)
 
     def plot(self, name: str, panels: int) -> None:
         """Of its first races."""
@@ -51,3 +65,9 @@ class Field:
             axes.margins(x=0.15)
             axes.set_title(title.replace("`", ""), fontsize=9)
         publishing.save(name, figure)
+
+
+def _cell(race: Race, figures: Sequence[Measured]) -> str:
+    """The median, and beside a rate the CPU milliseconds a saga."""
+    cpu_ms = [each.cpu_ms for each in figures if isinstance(each, Measured)]
+    return race.written(median(figures)) + (f" [{median(cpu_ms):.2f}]" if cpu_ms else "")

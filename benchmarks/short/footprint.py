@@ -1,16 +1,43 @@
-"""The memory, idle CPU and connections of a real `orchestrator worker` process."""
+"""The memory, idle CPU and connections of a real `orchestrator worker` process, and the size of a run."""
 
 import subprocess
 import sys
 import time
 
 import psutil
+import psycopg
 
 from benchmarks.contender import check_results
-from benchmarks.three_steps import three_steps
+from benchmarks.three_steps import rate, three_steps
 from orchestrator import Orchestrator
 
 IDLE_S = 10
+BATCHES, BATCH = 10, 1_000
+_SIZES = (
+    "SELECT sum(pg_total_relation_size(oid)), pg_total_relation_size('orchestrator_events') "
+    "FROM pg_class WHERE relkind = 'r' AND relname LIKE 'orchestrator%'"
+)
+
+
+def bytes_a_saga(url: str) -> tuple[float, float]:
+    """On PostgreSQL, with indexes: of all our tables, and of the log alone.
+
+    The tables are vacuumed after each batch of runs, as autovacuum would do for a steady flow of them.
+    """
+    with (
+        Orchestrator(url, sagas=[three_steps]) as app,
+        app.worker(),
+        psycopg.connect(url, autocommit=True) as own,
+    ):
+        before = own.execute(_SIZES).fetchone()
+        for _ in range(BATCHES):
+            rate(app, lambda: app.start_many(three_steps, range(BATCH)))
+            own.execute("VACUUM")
+        after = own.execute(_SIZES).fetchone()
+    total, of_events = (
+        float(end - start) / (BATCHES * BATCH) for start, end in zip(before, after, strict=True)
+    )
+    return total, of_events
 
 
 def footprint(url: str, count: int) -> tuple[float, float, int]:

@@ -1,18 +1,16 @@
 """saga-orchestrator with its default settings: one process that starts sagas and has one worker."""
 
+import asyncio
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from time import perf_counter
 
 from sqlalchemy import text
 
-from benchmarks.contender import Undone, check_durable, p50_ms, serve
-from benchmarks.short import surroundings
+from benchmarks.contender import Stopwatch, Undone, check_durable, p50_ms, serve
 from benchmarks.three_steps import rate, three_steps, wait_for_all
 from orchestrator import Context, Orchestrator, Permanent, Run, Saga
-from orchestrator.store.statement_builders import Statement
 
-CALLERS = 32
+CALLERS, ASYNC_CALLERS = 32, 64
 lone, doomed, undone = Saga("lone", input=int), Saga("doomed", input=int), Undone()
 
 
@@ -50,6 +48,18 @@ def concurrently(count: int) -> float:
         return rate(app, start)
 
 
+def from_async_callers(count: int) -> float:
+    async def call(caller: int) -> list[Run]:
+        return [await app.astart(three_steps, index) for index in range(caller, count, ASYNC_CALLERS)]
+
+    async def start() -> list[Run]:
+        shares = await asyncio.gather(*map(call, range(ASYNC_CALLERS)))
+        return [shares[index % ASYNC_CALLERS][index // ASYNC_CALLERS] for index in range(count)]
+
+    with app.worker():
+        return rate(app, lambda: asyncio.run(start()))
+
+
 def in_bulk(count: int) -> float:
     with app.worker():
         return rate(app, lambda: app.start_many(three_steps, range(count)))
@@ -61,14 +71,12 @@ def lone_tasks(count: int) -> float:
 
 
 def failing(count: int) -> float:
-    with app.worker():
-        began = perf_counter()
+    with app.worker(), Stopwatch() as watch:
         wait_for_all(app, runs := app.start_many(doomed, range(count)), "doomed")
-        elapsed = perf_counter() - began
     undone.check(count)
     if {run.status().status for run in runs} != {"compensated"}:
         raise SystemExit("Not every run reads as compensated.")
-    return count / elapsed
+    return watch.rate(count)
 
 
 def latency(count: int) -> float:
@@ -77,13 +85,19 @@ def latency(count: int) -> float:
 
 
 def ask(sql: str) -> object:
+    from orchestrator.store.statement_builders import Statement
+
     return app._runtime.database.write(lambda writer: writer.rows(Statement(text(sql)))[0][0])
 
 
 url, *beside = sys.argv[1:]
 app = Orchestrator(url, sagas=[three_steps, lone, doomed])
-if beside:
-    app = getattr(surroundings, beside[0])(app, url, *map(int, beside[1:]))
-check_durable(url, ask)
-serve(one_by_one, concurrently, in_bulk, lone_tasks, failing, latency)
+# The last release runs this module too, and its private names differ.
+if beside != ["released"]:
+    from benchmarks.short import surroundings
+
+    if beside:
+        app = getattr(surroundings, beside[0])(app, url, *map(int, beside[1:]))
+    check_durable(url, ask)
+serve(one_by_one, concurrently, from_async_callers, in_bulk, lone_tasks, failing, latency)
 app.close()

@@ -44,6 +44,24 @@ def history(app: Orchestrator, url: str, count: int) -> Orchestrator:
     return app
 
 
+def held_back(app: Orchestrator, url: str) -> Orchestrator:
+    """Ready tasks that the worker serves, and that a key's limit and a queue's limit keep from starting."""
+    other = Saga("other")
+    other.step(lambda ctx: None, name="keyed", key=lambda ctx: "one", queue="keyed", after=[])
+    other.step(lambda ctx: None, name="limited", queue="limited", after=[])
+    app.close()
+    queues = [Queue("keyed", per_key=1), Queue("limited", concurrency=1)]
+    app = Orchestrator(url, sagas=[three_steps, other], queues=queues)
+    for queue in queues:
+        app.enqueue("holder", queue=queue.name, key="one")
+        app.claim(queue.name, worker="agent", lease=86_400)
+    app.start_many(other, [None] * 10)
+    app.drain()
+    if [each.ready for each in app.queues() if each.name != "default"] != [10, 10]:
+        raise SystemExit("The limits hold back fewer tasks than they should.")
+    return app
+
+
 def features(app: Orchestrator, url: str) -> Orchestrator:
     """Another saga has used limits, keys, a breaker, a timeout and a fan-out, and now waits for a signal."""
     other = Saga("other", timeout=86_400)

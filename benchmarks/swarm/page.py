@@ -25,6 +25,13 @@ def verdict(name: str, what: str, found: float, most: float) -> bool:
     return found <= most
 
 
+def verdicts(name: str, rows: Sequence[tuple[str, str, str, bool]]) -> bool:
+    """Each row has what was measured, the figure, the target, and whether that is met."""
+    cells = [[*row, "met" if met else "**missed**"] for *row, met in rows]
+    table(name, ["measurement", "result", "target", ""], cells)
+    return all(met for *_, met in rows)
+
+
 def lines(
     name: str, panels: dict[str, tuple[Sequence[float], Series]], units: Sequence[str], *, log: bool = False
 ) -> None:

@@ -119,7 +119,7 @@ def crossovers(databases: Databases, rounds: int) -> bool:
 
 
 def grain(databases: Databases, rounds: int) -> bool:
-    sizes, panels = [0.0001, 0.001, 0.01, 0.1, 1], {}
+    sizes, panels = [0.0001, 0.001, 0.01, 0.08, 0.3, 1], {}
 
     def load(size: float) -> Load:
         count = WORKERS * min(max(round(1 / size), 2), 50)
@@ -142,7 +142,17 @@ def grain(databases: Databases, rounds: int) -> bool:
         for policy in POLICIES
     ]
     page.table("grain", ["task time", *(f"{size * 1000:,g} ms" for size in sizes)], rows)
-    return True
+    pulled = {
+        name: lines["pull"][sizes.index(0.01)]
+        for name, (_, lines) in zip(databases, panels.values(), strict=True)
+    }
+    return page.verdicts(
+        "grain-target",
+        [
+            (f"Pull with 10 ms tasks, {name}", f"{each:.0f}%", "at least 80%", each >= 80)
+            for name, each in pulled.items()
+        ],
+    )
 
 
 @contextmanager

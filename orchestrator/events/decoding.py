@@ -10,7 +10,7 @@ from pydantic_core import ValidationError, from_json, to_json
 
 from orchestrator.errors import StoreError
 from orchestrator.events import decisions, facts_and_markers, snapshots, types
-from orchestrator.events.envelope import Record
+from orchestrator.events.envelope import METADATA_MARK, Record
 from orchestrator.events.types import Payload
 
 # These classes only hold fields that several event types share.
@@ -73,6 +73,8 @@ def decode(record: Record, *, whole: bool = False) -> Payload:
         )
     data: str | bytes = record.data
     try:
+        if record.data.endswith(METADATA_MARK):
+            data = record.data.removesuffix(METADATA_MARK) + "}"
         if record.schema_version < kind.schema_version:
             for version in range(record.schema_version, kind.schema_version):
                 data = to_json(UPCASTS[record.type, version](from_json(data)))

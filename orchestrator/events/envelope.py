@@ -26,6 +26,10 @@ DECISION_PREFIX = "decision:"
 TOKEN_PREFIX = "token:"
 # This stream has one event for each archive file.
 ARCHIVE_STREAM = "archive:files"
+# An event's JSON ends with this field if a user's value in it may have metadata (see
+# `saga/codec_metadata.py`), or is in a file. Format 1 had no such metadata. The field makes its release
+# refuse the event as one from a newer release, where it would otherwise misread the value.
+METADATA_MARK = ',"$metadata":true}'
 
 
 class Record(NamedTuple):
@@ -89,6 +93,8 @@ def new_record(
     position, so that a stream can move between databases.
     """
     data = payload.__pydantic_serializer__.to_json(payload, exclude_defaults=True).decode()
+    if '"__unset__"' in data or "[_" in data or '"$artifact"' in data:
+        data = data[:-1] + METADATA_MARK
     fields = stream, version, type(payload).__name__, payload.schema_version, at_us, actor, cause, data
     # This runs for every event, and `tuple.__new__` skips the Python-level constructor of a named tuple.
     return tuple.__new__(NewRecord, fields + (chain_hash(previous, fields),))  # noqa: RUF005

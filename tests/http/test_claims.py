@@ -12,7 +12,7 @@ from fastapi.testclient import TestClient
 from orchestrator import Queue, Retry
 from orchestrator.app import claim_waiters
 from orchestrator.http import create_app
-from tests.helpers import eventually, types
+from tests.helpers import PATIENCE_S, eventually, types
 from tests.http.conftest import both
 from tests.http.servers import TOKEN, Client, for_agents, problem, waiters
 

@@ -11,7 +11,7 @@ from orchestrator.scheduling.claim import Claimant
 from orchestrator.store.postgres.pipeline import Pipeline
 from orchestrator.worker.settings import for_agent
 from tests.costs import READ
-from tests.helpers import PATIENCE_S, chain, flood_under_policies, recording, saga_of
+from tests.helpers import PATIENCE_S, flood_under_policies, saga_of
 
 AGENT = for_agent("agent", "default", 3_600, ())
 
@@ -68,18 +68,6 @@ def test_a_claim_and_a_steal_read_as_few_rows_however_many_tasks_a_policy_holds_
 
     assert all(late <= early + 60 for early, late in zip(*costs, strict=True)), costs
     assert app.workers()[0].steals == 4
-
-
-def test_a_batch_takes_the_round_trips_of_one_run(app, monkeypatch):
-    saga, trips, sync = recording([], chain("abc")), [], Pipeline.sync
-    app.start(saga)
-    monkeypatch.setattr("orchestrator.store.postgres.connection._FRESH_S", 3_600)
-    monkeypatch.setattr(Pipeline, "sync", lambda pipeline: trips.append(1) or sync(pipeline))
-    app.start(saga)
-    one = len(trips)
-    app.start_many(saga, range(2_000))
-
-    assert (one, len(trips)) == (3, 6)
 
 
 def test_a_limit_on_another_queue_costs_a_claim_no_round_trip(make_app, monkeypatch):

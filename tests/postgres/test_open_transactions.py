@@ -10,7 +10,7 @@ from orchestrator.engine import running_task_cache as task_cache
 from orchestrator.store import heartbeats
 from orchestrator.worker.settings import for_agent
 from tests.costs import work_of_app
-from tests.helpers import PATIENCE_S, chain, data_of, eventually, one_step, recording, served, taken
+from tests.helpers import chain, data_of, eventually, one_step, recording, served, taken
 
 SAGA = recording([], chain("abc"))
 
@@ -146,7 +146,9 @@ def test_searches_start_at_the_front_again_once_the_transaction_has_ended(app, s
     with_floors(app)
     snapshot.rollback()
 
-    eventually(lambda: taken(app) is None and app._runtime.engine.cache.tasks.floors is None, PATIENCE_S)
+    eventually(
+        lambda: taken(app) is None and app._runtime.engine.commit(lambda own: own.queues.floors) is None
+    )
 
 
 def test_ended_runs_are_counted_in_many_rows_so_that_none_has_many_versions(app, sql):

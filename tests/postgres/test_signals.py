@@ -45,10 +45,10 @@ def test_a_commit_notifies_once_and_only_of_what_others_can_use(app, url, postgr
     with postgres.connect(autocommit=True) as spy:
         payloads = []
         spy.add_notify_handler(lambda notice: payloads.append(notice.payload))
-        spy.execute(f"LISTEN {listener.channel(schema, 'work')}")
+        spy.execute(f"LISTEN {listener.channel(schema, 'ready')}")
         app.start_many(saga, range(100))
         app.run(saga)
-        spy.execute(f"NOTIFY {listener.channel(schema, 'work')}, 'end'")
+        spy.execute(f"NOTIFY {listener.channel(schema, 'ready')}, 'end'")
 
         assert [payload == "end" for payload in payloads] == [False, True]
 
@@ -71,7 +71,9 @@ def test_a_machine_with_a_wrong_clock_steals_nothing_and_fires_nothing_early(mak
     assert abs(run.status().created_at - held.status().created_at).total_seconds() < PATIENCE_S
 
 
-def test_an_application_holds_three_connections_and_close_ends_them(url, postgres, app):
+def test_an_application_returns_to_three_connections_and_close_ends_them(url, postgres, app, monkeypatch):
+    monkeypatch.setattr("orchestrator.store.postgres.pool.LINGER_S", 0.2)
+
     def connections():
         return len(postgres.sql("SELECT FROM pg_stat_activity WHERE application_name = 'counted'"))
 

@@ -1,7 +1,7 @@
 """This module keeps a few PostgreSQL connections, so that one slow call does not delay all the others."""
 
-import queue
 import threading
+import time
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -18,24 +18,30 @@ T = TypeVar("T")
 _GROW_AFTER_S = 0.005
 # After a failure to open another connection, the pool makes do with those that it has for this long.
 _GROW_AGAIN_S = 30.0
+# A further connection is closed once the pool has had no use for it for this long.
+LINGER_S = 10.0
 
 
 class ConnectionPool:
     """A `ConnectionPool` begins with one connection, and opens more only when calls compete for it.
 
-    A thread opens each further connection. So if PostgreSQL has none to spare, no caller waits or fails.
+    A thread opens each further connection. So if PostgreSQL has none to spare, no caller waits or fails. The
+    same thread closes a connection again once the calls no longer overlap.
     """
 
     def __init__(self, factory: ConnectionFactory, name: str, max_size: int) -> None:
         self._factory = factory
         self._name = name
         self._max_size = max_size
-        self._lock = threading.Lock()
+        # This guards the fields below, and is notified when a connection becomes free.
+        self._lock = threading.Condition()
         self._all = [ReconnectingConnection(factory, name)]
-        self._free: queue.LifoQueue[ReconnectingConnection] = queue.LifoQueue()
-        self._free.put(self._all[0])
+        self._free = self._all[:]
         self._grow_after = 0.0
-        self._times_closed = 0
+        # When a call last took the pool's only free connection.
+        self._exhausted_at = 0.0
+        self._closed = threading.Event()
+        self._made_by_removed = 0
 
     @property
     def size(self) -> int:
@@ -44,7 +50,8 @@ class ConnectionPool:
     @property
     def connections_made(self) -> int:
         """How many times the pool has connected to PostgreSQL, including each reconnection."""
-        return sum(each.connections_made for each in self._all)
+        with self._lock:
+            return self._made_by_removed + sum(each.connections_made for each in self._all)
 
     def run(
         self,
@@ -57,7 +64,7 @@ class ConnectionPool:
         try:
             return borrowed.run(lambda connection: attempt(borrowed, connection), deadline, began)
         finally:
-            self._free.put(borrowed)
+            self._give_back(borrowed)
 
     def grow(self) -> None:
         """Begins to open one more connection, unless the pool is full or has lately failed to open one."""
@@ -65,30 +72,37 @@ class ConnectionPool:
             if self.size < self._max_size and steady() >= self._grow_after and self._factory.info:
                 self._grow_after = steady() + _GROW_AGAIN_S
                 threading.Thread(
-                    target=self._open_another,
-                    args=(self._times_closed,),
-                    name="orchestrator-connect",
-                    daemon=True,
+                    target=self._provide_another, args=(self._closed,), name="orchestrator-pool", daemon=True
                 ).start()
 
     def close(self) -> None:
         """Closes the connections, after any calls that are using them."""
         with self._lock:
-            self._times_closed += 1
+            self._closed.set()
+            self._closed = threading.Event()
         for connection in self._all:
             connection.close()
 
     def _borrow(self, deadline: float | None) -> ReconnectingConnection:
-        try:
-            return self._free.get(timeout=_GROW_AFTER_S)
-        except queue.Empty:
-            self.grow()
-        try:
-            return self._free.get(timeout=read_timeouts.limit_wait(threading.TIMEOUT_MAX, deadline))
-        except queue.Empty:
-            raise Unanswered(f"The database {self._name} has not answered in time.") from None
+        with self._lock:
+            if not (self._free or self._lock.wait_for(lambda: self._free, _GROW_AFTER_S)):
+                self.grow()
+                wait_s = (
+                    None if deadline is None else read_timeouts.limit_wait(threading.TIMEOUT_MAX, deadline)
+                )
+                if not self._lock.wait_for(lambda: self._free, wait_s):
+                    raise Unanswered(f"The database {self._name} has not answered in time.")
+            if len(self._free) == 1:
+                self._exhausted_at = steady()
+            return self._free.pop()
 
-    def _open_another(self, times_closed: int) -> None:
+    def _give_back(self, connection: ReconnectingConnection) -> None:
+        with self._lock:
+            self._free.append(connection)
+            self._lock.notify()
+
+    def _provide_another(self, closed: threading.Event) -> None:
+        """Adds a connection to the pool, and removes one again when it is no longer needed."""
         connection = ReconnectingConnection(self._factory, self._name)
         try:
             connection.open()
@@ -96,9 +110,19 @@ class ConnectionPool:
             connection.close()
             return
         with self._lock:
-            self._grow_after = 0.0
-            if self._times_closed != times_closed:
-                connection.close()
-                return
-            self._all = [*self._all, connection]
-        self._free.put(connection)
+            self._all, self._grow_after, self._exhausted_at = [*self._all, connection], 0.0, steady()
+        self._give_back(connection)
+        while not closed.wait(LINGER_S / 2) and steady() - self._exhausted_at < LINGER_S:
+            pass
+        while not self._remove_if_free(connection):
+            time.sleep(_GROW_AFTER_S)
+        connection.close()
+
+    def _remove_if_free(self, connection: ReconnectingConnection) -> bool:
+        with self._lock:
+            if connection not in self._free:
+                return False
+            self._free.remove(connection)
+            self._all = [each for each in self._all if each is not connection]
+            self._made_by_removed += connection.connections_made
+            return True

@@ -1,0 +1,33 @@
+import threading
+from functools import partial
+
+from orchestrator.thread_pool import ThreadPool
+from tests.helpers import PATIENCE_S, eventually
+
+
+def test_every_job_that_blocks_gets_a_thread():
+    pool, together, passed = ThreadPool(), threading.Barrier(50), []
+    for _ in range(2 * 50):
+        pool.submit(lambda: passed.append(together.wait(PATIENCE_S)))
+
+    eventually(lambda: len(passed) == 100)
+    pool.stop_idle_threads()
+
+
+def test_a_finishing_job_hands_its_followers_to_its_own_thread_in_order():
+    pool, ran = ThreadPool(), []
+
+    def note(name):
+        ran.append((name, threading.get_ident()))
+
+    def first():
+        note("first")
+        assert pool.finish_current_job()
+        pool.submit(partial(note, "second"))
+
+    assert not pool.finish_current_job()
+    pool.submit(first)
+
+    eventually(lambda: len(ran) == 2)
+    assert ran == [("first", ran[0][1]), ("second", ran[0][1])]
+    pool.stop_idle_threads()
