@@ -43,6 +43,9 @@ MANY_TASKS = 32
 # floors). The dead entries are counted every `COUNT_EVERY` transactions.
 MANY_DEAD = 500
 COUNT_EVERY = 32
+# Busy workers' own transactions keep some dead entries too. Up to this many for each running task, and this
+# many in all, are not held against the index.
+_USUAL_DEAD_PER_TASK, _MAX_USUAL_DEAD = 4, 5_000
 # A rebuild or an import can change rows without a new event, so the tables are read again after this long.
 KEPT_S = 30.0
 # Up to this many events are read from the log even if the tables have fewer rows.
@@ -131,7 +134,7 @@ class DeadEntries:
 
         def record() -> None:
             if census := counted():
-                self.count = census.dead
+                self.count = max(census.dead - min(_USUAL_DEAD_PER_TASK * census.live, _MAX_USUAL_DEAD), 0)
                 # A count reads the live entries too, so it is made less often when there are many.
                 self._transactions_until_count = max(COUNT_EVERY, census.live)
 

@@ -134,7 +134,10 @@ _LOCK_FIRST = Query(
     .where(case((~among(_first.c.lane, "lanes"), false()), (_run_lock, _task_lock), else_=false()))
     .limit(bindparam("limit")),
 )
-_LOCK_DEPTH = 1_024
+_LOCK_DEPTH = 2_048
+_BEYOND_DEPTH = Statement(
+    in_phase(select(TASKS.c.rank).order_by(*ORDER).offset(bindparam("depth")).limit(1), "ready")
+)
 
 # These find a row if a ready task comes before a given point: any task, or one outside some lanes.
 _is_before = select(
@@ -253,18 +256,34 @@ def best(
 def lock_best(
     connection: Connection, wants: LaneFilter, limit: int, lanes: Sequence[str]
 ) -> tuple[list[ReadyTask], bool] | None:
-    """Finds the next `limit` tasks in one round trip, and locks their runs, while other workers do the same.
+    """Finds the next `limit` tasks and locks their runs, while other workers do the same.
 
-    Only the tasks of `lanes` are locked. Returns the tasks, and whether any others that `wants` accepts were
-    locked elsewhere. Returns None if `best` must decide, as when a wanted task is in another lane.
+    This takes one round trip if those tasks are in `lanes`, and otherwise two. Returns the tasks, and whether
+    others that `wants` accepts were locked elsewhere. Returns None if `best` must decide, as when the queue
+    begins with many tasks that are not wanted.
     """
-    locked = connection.lock_rows(_LOCK_FIRST, lanes=list(lanes), limit=limit, depth=limit + _LOCK_DEPTH)
-    if locked is None:
+    depth, shown = limit + _LOCK_DEPTH, limit + 16
+    for _ in range(2):
+        locked = connection.lock_rows(
+            _LOCK_FIRST, lanes=list(lanes), limit=limit, depth=depth if lanes else 0
+        )
+        if locked is None:
+            return None
+        # This shows what the other query has passed over, and is long enough to show the end of a short
+        # queue.
+        front = connection.fetch(_FRONT_OF_ALL, limit=shown, rank=FRONT.rank, origin=FRONT.origin)
+        found, wanted = locked(), [task for task in front if wants(task.lane)]
+        if not (other_lanes := {task.lane for task in wanted}.difference(lanes)):
+            break
+        lanes = [*lanes, *other_lanes]
+    else:
         return None
-    # This shows what the other query has passed over, and is long enough to show the end of a short queue.
-    front = connection.fetch(_FRONT_OF_ALL, limit=(depth := limit + 32), rank=FRONT.rank, origin=FRONT.origin)
-    found, wanted = locked(), [task for task in front if wants(task.lane)]
-    if any(task.lane not in lanes for task in wanted) or (len(found) < limit and len(front) == depth):
+    # Too few tasks were free. Unless the search has seen them all, more may lie behind.
+    if (
+        len(found) < limit
+        and len(front) == shown
+        and (len(wanted) < shown or connection.rows(_BEYOND_DEPTH, depth=depth))
+    ):
         return None
     return found, len(found) < min(limit, len(wanted))
 

@@ -152,7 +152,7 @@ class ClaimBatch:
     ) -> None:
         # The worker's lookahead, for as long as the batch relies on it.
         self.lookahead = lookahead
-        self._worker_lookahead = lookahead
+        self.worker_lookahead = lookahead
         # No other worker is likely to have taken the next picks, so their cached runs need not be read again.
         self.picks_are_reserved = False
         # Some of the latest picks were locked or changed by another transaction.
@@ -211,8 +211,8 @@ class ClaimBatch:
             if pick.stream not in changed or pick.task not in changed[pick.stream].changed_tasks
         ]
         if stored:
-            if self._worker_lookahead is not None:
-                self._worker_lookahead.on_picked(stored)
+            if self.worker_lookahead is not None:
+                self.worker_lookahead.on_picked(stored)
             are_current = self.picks_are_reserved and all(
                 pick.stream in loaded or is_cached_as_ready(transaction.cache, pick) for pick in stored
             )
@@ -342,10 +342,10 @@ def _pick_by_rank(batch: ClaimBatch, wanted_lanes: LaneFilter, search: bool) -> 
     transaction, only = batch.transaction, batch.claimant.only_run
     while True:
         unclaimable, appended, wanted = len(transaction.unclaimable), transaction.appended, batch.wanted
-        if batch.lookahead is None or transaction.has_flushed:
-            yield _best_tasks(transaction, only, wants, wanted, search)
+        if only is None:
+            yield _best_of_all_runs(batch, wants, search)
         else:
-            yield _best_tasks_with_lookahead(batch, batch.lookahead, wants, search)
+            yield _best_in_tree(transaction, only, wants, wanted)
         if not (batch.missed and batch.wanted) or batch.must_start_over:
             return
         # The same search gives a new answer only if this transaction has changed a picked run or a circuit
@@ -363,53 +363,49 @@ def _pick_by_rank(batch: ClaimBatch, wanted_lanes: LaneFilter, search: bool) -> 
         transaction.contended |= batch.wanted > 0
 
 
-def _best_tasks_with_lookahead(
-    batch: ClaimBatch, lookahead: Lookahead, wants: LaneFilter, search: bool
-) -> list[ReadyTask]:
-    """Returns the ready tasks that should go next, and searches the database only if `lookahead`
-    cannot tell.
-    """
+def _best_of_all_runs(batch: ClaimBatch, wants: LaneFilter, search: bool) -> list[ReadyTask]:
+    """Returns the ready tasks that should go next, including those not yet written to the database."""
     transaction, limit = batch.transaction, batch.wanted
+    lookahead = None if transaction.has_flushed else batch.lookahead
     unwritten = _unwritten_tasks(transaction, wants)
-    if not search:
+    if not (search or transaction.has_flushed):
         return sorted(unwritten)[:limit]
-    batch.picks_are_reserved = True
-    if (picks := lookahead.pick(transaction, unwritten, wants, limit)) is not None:
+    if lookahead and (picks := lookahead.pick(transaction, unwritten, wants, limit)) is not None:
+        batch.picks_are_reserved = True
         return picks
-    lanes = [*filter(wants, lookahead.plain_lanes)]
-    if lanes and (locked := ready_tasks.lock_best(transaction.connection, wants, limit, lanes)):
-        found, were_others_locked = locked
-        transaction.contended |= were_others_locked
-    else:
-        found, batch.picks_are_reserved = (
-            ready_tasks.best(transaction.connection, wants, limit, set(), None),
-            False,
-        )
-    lookahead.on_search(found)
+    found = _search(batch, wants)
+    if lookahead:
+        lookahead.on_search(found)
     return sorted({*found, *unwritten})[:limit]
 
 
-def _best_tasks(
-    transaction: Transaction, only: str | None, wants: LaneFilter, limit: int, search: bool
-) -> list[ReadyTask]:
-    """Returns the ready tasks that should go next, including those not yet written to the database.
+def _search(batch: ClaimBatch, wants: LaneFilter) -> list[ReadyTask]:
+    """Returns the first ready tasks in the database. For a worker, it locks their runs too if it can."""
+    transaction, limit = batch.transaction, batch.wanted
+    connection, avoid, floors = transaction.connection, transaction.unclaimable, transaction.queues.floors
+    if batch.worker_lookahead and not (avoid or floors):
+        lanes = [*filter(wants, batch.worker_lookahead.plain_lanes)]
+        if locked := ready_tasks.lock_best(connection, wants, limit, lanes):
+            found, were_others_locked = locked
+            batch.picks_are_reserved = True
+            transaction.contended |= were_others_locked
+            return found
+    return ready_tasks.best(connection, wants, limit, avoid, floors)
 
-    If `only` is a run's stream, it searches just that run and its descendants.
+
+def _best_in_tree(transaction: Transaction, root: str, wants: LaneFilter, limit: int) -> list[ReadyTask]:
+    """Returns the ready tasks that should go next in the run with the stream `root`, and in its
+    descendants.
     """
-    connection, avoid = transaction.connection, transaction.unclaimable
-    if only is None:
-        found = _unwritten_tasks(transaction, wants)
-        if search or transaction.has_flushed:
-            found += ready_tasks.best(connection, wants, limit, avoid, transaction.queues.floors)
-    elif (run := transaction.peek_or_load(only)) is None or run.id in avoid:
-        found = []
-    elif can_search_in_memory(run):
-        ready = (task for task in run.state.open.values() if task.phase == "ready")
-        found = _in_wanted_lanes([ready_tasks.from_state(run.id, run.origin, task) for task in ready], wants)
-    else:
-        transaction.flush()
-        found = ready_tasks.best_in_tree(connection, wants, limit, avoid, run.tree_origin)
-    return sorted(set(found))[:limit]
+    run, avoid = transaction.peek_or_load(root), transaction.unclaimable
+    if run is None:
+        return []
+    if can_search_in_memory(run):
+        ready = [task for task in run.state.open.values() if task.phase == "ready" and run.id not in avoid]
+        found = [ready_tasks.from_state(run.id, run.origin, task) for task in ready]
+        return sorted(_in_wanted_lanes(found, wants))[:limit]
+    transaction.flush()
+    return ready_tasks.best_in_tree(transaction.connection, wants, limit, avoid, run.tree_origin)[:limit]
 
 
 def _unwritten_tasks(transaction: Transaction, wants: LaneFilter) -> list[ReadyTask]:
@@ -537,7 +533,7 @@ class PolicyPicker:
         """Returns the next tasks for a claimant that is limited to some sagas, or to one tree of runs."""
         transaction, claimant = self._transaction, self._batch.claimant
         if claimant.sagas is None:
-            return _best_tasks(transaction, claimant.only_run, wants, limit, search=True)
+            return _best_in_tree(transaction, claimant.only_run or "", wants, limit)
         rows = ready_tasks_of_sagas(
             transaction.connection,
             claimant.sagas,

@@ -40,6 +40,9 @@ _MAX_CACHED_LANES = 16_384
 _FULL_PAUSE_S = 0.02
 # A worker that has anything under way sleeps no longer than this, so other threads need not wake it.
 _BUSY_PAUSE_S = 0.015
+# A worker that has had no commit for this long, although one is under way, sleeps for longer.
+_HELD_UP_S = 0.03
+_HELD_UP_PAUSE_S = 0.25
 _SHORTEST_PAUSE_S = 0.0005
 _SHORTEST_TIMER_PAUSE_S = 0.004
 # Results go in a commit of their own, beside one that is on its way, only if there are at least this many.
@@ -263,7 +266,11 @@ class Poller(CommitHook):
         # This is set first, so that a commit which ends meanwhile either is seen here or wakes the worker.
         self._is_in_long_pause = True
         schedule, now_us = self._schedule, self._now_us()
-        if self._is_busy():
+        # While a commit waits for the database, there is nothing to do until it ends.
+        is_held_up = not self._engine.is_idle and steady() - self.committed_at > _HELD_UP_S
+        if is_held_up:
+            longest_s = max(longest_s, _HELD_UP_PAUSE_S)
+        elif self._is_busy():
             longest_s = min(longest_s, _BUSY_PAUSE_S)
         if not self._free_slots():
             longest_s = max(longest_s, _FULL_PAUSE_S)
@@ -465,6 +472,7 @@ class Poller(CommitHook):
         if sweep or beat:
             # Leases are renewed and expired only by the database's own time.
             now_us = transaction.stop_assuming()
+            beat = self._heartbeat_is_due(now_us)
         if sweep:
             # The wait is measured after that query, because a pooler keeps clients waiting through an outage.
             schedule.on_database_wait(steady() - transaction.asked_at)
