@@ -92,7 +92,7 @@ class Codec:
         A user's validator that now refuses the value is skipped, since the value passed when it was stored.
         For example, a date that had to be in the future may have passed by now.
         """
-        if type(stored) in self._plain_types and _surely_fits(stored, MAX_VALUE_BYTES):
+        if type(stored) in self._plain_types and not (type(stored) is str and "[_" in stored):
             return stored
         text = to_json(stored)
         if self.annotation is Any:

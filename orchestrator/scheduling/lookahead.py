@@ -191,11 +191,11 @@ class Lookahead:
     def read_ahead(self, transaction: Transaction) -> bool:
         """Queues the queries that keep the list full. Returns whether this transaction has searched."""
         connection = transaction.connection
-        if self._uncached:
-            wanted, self._uncached = (
-                self._uncached[: self._capacity // 3],
-                self._uncached[self._capacity // 3 :],
-            )
+        # Runs are read only shortly before they are needed, so that the garbage collector can free them
+        # young.
+        if self._uncached and len(self._tasks) - len(self._uncached) < self._capacity // 4:
+            count = self._capacity // 6
+            wanted, self._uncached = self._uncached[:count], self._uncached[count:]
             cached = transaction.cache.streams.peek
             heads = {
                 task.stream: stream.state.version if (stream := cached(task.stream)) else 0

@@ -197,8 +197,9 @@ class Poller(CommitHook):
         self._has_skipped_async_steps = False
         # For each lane that this worker can run, whether the lane's function is async.
         self._lane_is_async: dict[str, bool] = {}
-        # The database's counts of other processes' changes as of the last poll: those of all the worker's
-        # topics, and those that call for a sweep.
+        # The database's counts of other processes' changes as of the last poll: all of them, those of the
+        # worker's topics, and those that call for a sweep.
+        self._database_epoch: int | None = None
         self._epoch: int | None = None
         self._sweep_epoch: int | None = None
         # The polls of the transactions that have not ended.
@@ -313,17 +314,11 @@ class Poller(CommitHook):
     def prefetch(self, transaction: Transaction) -> None:
         if self.state == "finished":
             return
-        database, schedule = self._engine.database, self._schedule
-        epoch, sweep_epoch = database.epoch_of(self.topics), database.epoch_of(self._sweep_topics)
-        is_announced = False
-        if epoch != self._epoch:
-            if self._epoch is None:
-                self._lookahead.forget()
-            is_announced = self._epoch is not None and sweep_epoch == self._sweep_epoch
-            self._epoch, self._sweep_epoch, schedule.search_due = epoch, sweep_epoch, True
-            if not is_announced:
-                schedule.on_log_changed()
-        self._lookahead.begin(transaction, epoch, is_announced=is_announced)
+        is_announced = (
+            transaction.epoch != self._database_epoch or self._epoch is None
+        ) and self._note_changes()
+        self._database_epoch = transaction.epoch
+        self._lookahead.begin(transaction, self._epoch or 0, is_announced=is_announced)
         # While callers commit one after another, a few results wait for more, which is cheaper for all.
         are_few = 0 < 2 * len(self.incoming) < self._settings.concurrency
         if transaction.has_callers and are_few and self._commits_skipped < _MAX_COMMITS_SKIPPED:
@@ -383,7 +378,7 @@ class Poller(CommitHook):
         if self._is_commit_requested:
             return
         if not self._engine.is_idle:
-            if self._is_worth_overlapping():
+            if self.incoming and self._is_worth_overlapping():
                 self._request_commit()
         elif self.incoming:
             self._request_commit()
@@ -394,6 +389,23 @@ class Poller(CommitHook):
         self.error = error
         self.finish()
         self._wake_worker()
+
+    def _note_changes(self) -> bool:
+        """Schedules a search or a sweep for what other processes may have changed since the last poll.
+
+        Returns whether notifications have announced ready tasks, and nothing else.
+        """
+        database, schedule, known = self._engine.database, self._schedule, self._epoch
+        epoch, sweep_epoch = database.epoch_of(self.topics), database.epoch_of(self._sweep_topics)
+        if epoch == known:
+            return False
+        if known is None:
+            self._lookahead.forget()
+        is_announced = known is not None and sweep_epoch == self._sweep_epoch
+        self._epoch, self._sweep_epoch, schedule.search_due = epoch, sweep_epoch, True
+        if not is_announced:
+            schedule.on_log_changed()
+        return is_announced
 
     def _request_commit(self) -> None:
         """Has a thread of the pool commit the results.

@@ -185,7 +185,7 @@ class PostgresConnection(Connection):
 
     def _insert(self, insert: Insert, rows: Sequence[Row]) -> list[list[Row]]:
         statement = transaction_sql.bulk_insert(insert)
-        return [self.send(statement, **arrays) for arrays in transaction_sql.batches(insert, rows)]
+        return [self.send(statement, rows=batch) for batch in transaction_sql.batches(rows)]
 
     def _read_clock(self) -> int:
         """Reads PostgreSQL's clock. The round trip also brings the results of all queued statements."""
@@ -365,7 +365,7 @@ class PipelinedConnection(PostgresConnection):
     def _insert(self, insert: Insert, rows: Sequence[Row]) -> list[list[Row]]:
         self._send_opening()
         self._has_written, statement = True, transaction_sql.bulk_insert(insert)
-        return [self._queue(statement, arrays) for arrays in transaction_sql.batches(insert, rows)]
+        return [self._queue(statement, {"rows": batch}) for batch in transaction_sql.batches(rows)]
 
     def _read_clock(self) -> int:
         self._send_opening()

@@ -116,9 +116,10 @@ class Listener:
 
     def _raise_epoch(self, causes: Collection[Topic | None]) -> None:
         with self._lock:
-            self._epoch += 1
             for cause in causes:
                 self._causes[cause] += 1
+            # This comes last, so that whoever sees the new epoch also sees its causes.
+            self._epoch += 1
             if None in causes:
                 self._epoch_raised_at = steady()
 

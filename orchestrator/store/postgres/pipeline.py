@@ -77,7 +77,7 @@ class Pipeline:
 
         A large statement is transmitted at once, so that PostgreSQL works on it while we build the next.
         """
-        size = _ENVELOPE_BYTES + sum(map(len, filter(None, values)))
+        size = _ENVELOPE_BYTES + sum(map(len, filter(None, values))) if values else _ENVELOPE_BYTES
         if once or sql not in self._prepared_names:
             size += len(sql)
         if self._queued_bytes + size > _BURST_BYTES:

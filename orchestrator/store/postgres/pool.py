@@ -33,8 +33,9 @@ class ConnectionPool:
         self._factory = factory
         self._name = name
         self._max_size = max_size
-        # This guards the fields below, and is notified when a connection becomes free.
-        self._lock = threading.Condition()
+        # The lock guards the fields below. It is reentrant so that a call can grow the pool while it waits.
+        self._lock = threading.RLock()
+        self._freed = threading.Condition(self._lock)
         self._all = [ReconnectingConnection(factory, name)]
         self._free = self._all[:]
         self._grow_after = 0.0
@@ -85,12 +86,12 @@ class ConnectionPool:
 
     def _borrow(self, deadline: float | None) -> ReconnectingConnection:
         with self._lock:
-            if not (self._free or self._lock.wait_for(lambda: self._free, _GROW_AFTER_S)):
+            if not (self._free or self._freed.wait_for(lambda: self._free, _GROW_AFTER_S)):
                 self.grow()
                 wait_s = (
                     None if deadline is None else read_timeouts.limit_wait(threading.TIMEOUT_MAX, deadline)
                 )
-                if not self._lock.wait_for(lambda: self._free, wait_s):
+                if not self._freed.wait_for(lambda: self._free, wait_s):
                     raise Unanswered(f"The database {self._name} has not answered in time.")
             if len(self._free) == 1:
                 self._exhausted_at = steady()
@@ -99,7 +100,7 @@ class ConnectionPool:
     def _give_back(self, connection: ReconnectingConnection) -> None:
         with self._lock:
             self._free.append(connection)
-            self._lock.notify()
+            self._freed.notify()
 
     def _provide_another(self, closed: threading.Event) -> None:
         """Adds a connection to the pool, and removes one again when it is no longer needed."""

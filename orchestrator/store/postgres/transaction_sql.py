@@ -20,20 +20,20 @@ that lacks some state first spends a round trip on `LOCK_STREAMS`, `NEW_EVENTS` 
 Every setting is local to its transaction, since behind a connection pooler we have no session of our own.
 """
 
-import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
 from pydantic_core import to_json
 from sqlalchemy import (
-    ARRAY,
     JSON,
     BigInteger,
     Boolean,
     Column,
+    ColumnElement,
     Executable,
     Integer,
+    LargeBinary,
     Text,
     bindparam,
     case,
@@ -47,7 +47,6 @@ from sqlalchemy import (
 )
 from sqlalchemy.dialects import postgresql
 from sqlalchemy.dialects.postgresql.base import PGDialect
-from sqlalchemy.types import TypeEngine
 
 from orchestrator.store.connection import Row
 from orchestrator.store.database import LOCK_WAIT_S
@@ -73,10 +72,8 @@ _INDEX_PLANS_ONLY = dict.fromkeys(
 )
 _IDLE_TIMEOUT = "idle_in_transaction_session_timeout"
 _LONGEST_IDLE_TIMEOUT_S = 86_400
-# PostgreSQL accepts no message of a gigabyte, and holds a few copies of what it is sent.
+# PostgreSQL accepts no `jsonb` value of 256 MiB, and holds a few copies of what it is sent.
 _BATCH_BYTES = 32 * 1024 * 1024
-# Finds JSON's escapes of control characters. It also matches some harmless text, which is only slower.
-_CONTROL_ESCAPE = re.compile(rb"\\[bfnrtu]")
 _DIALECT = PGDialect(paramstyle="numeric_dollar")  # type: ignore[no-untyped-call]
 # This replaces the schema's name while SQLAlchemy compiles, which might take part of a name for a parameter.
 _SCHEMA_PLACEHOLDER = "orchestrator_schema"
@@ -219,15 +216,19 @@ def assumption_check(empty_queries: tuple[Statement, ...]) -> Statement:
 
 @cache
 def bulk_insert(insert: Insert) -> Statement:
-    """Returns an INSERT for any number of rows. Each column's values are one parameter: an array literal.
+    """Returns an INSERT for any number of rows. Its parameter `rows` is a JSON list, with a list for each
+    row.
 
     An append to the log returns the stream and position of each event that begins a stream.
     """
-    arrays = {
-        column.name: cast(bindparam(parameter, type_=Text), ARRAY(_element_type(column)))
-        for column, parameter in zip(insert.columns, _array_parameters(insert), strict=True)
-    }
-    new = select(*(func.unnest(array).label(name) for name, array in arrays.items())).subquery("given")
+    elements = func.jsonb_array_elements(cast(bindparam("rows", type_=Text), postgresql.JSONB)).table_valued(
+        "value"
+    )
+    new = (
+        select(*(_from_json(column, index).label(column.name) for index, column in enumerate(insert.columns)))
+        .select_from(elements)
+        .subquery("given")
+    )
     values: dict[str, Any] = dict(new.c.items())
     if "origin" in values:
         first = select(EVENTS.c.position).where(
@@ -249,42 +250,22 @@ def bulk_insert(insert: Insert) -> Statement:
     return Statement(clause)
 
 
-def batches(insert: Insert, rows: Sequence[Row]) -> Iterator[dict[str, Any]]:
-    """Yields the parameters of `bulk_insert` for these rows, split into several batches if they are large."""
-    if not rows:
-        return
-    lists = [_array_literal(values) for values in zip(*rows, strict=True)]
-    parts = sum(map(len, lists)) // _BATCH_BYTES + 1
-    if parts == 1 or len(rows) == 1:
-        yield dict(zip(_array_parameters(insert), lists, strict=True))
-        return
-    del lists
-    size = max(len(rows) // parts, 1)
-    for start in range(0, len(rows), size):
-        yield from batches(insert, rows[start : start + size])
+def batches(rows: Sequence[Row]) -> list[bytes]:
+    """Returns these rows as the parameter of `bulk_insert`, split into several batches if they are large."""
+    encoded = to_json(rows, bytes_mode="hex")
+    if len(encoded) <= _BATCH_BYTES or len(rows) == 1:
+        return [encoded] if rows else []
+    size = max(len(rows) // (len(encoded) // _BATCH_BYTES + 1), 1)
+    del encoded
+    return [batch for start in range(0, len(rows), size) for batch in batches(rows[start : start + size])]
 
 
-@cache
-def _array_parameters(insert: Insert) -> list[str]:
-    return [f"{column.name}_list" for column in insert.columns]
-
-
-def _element_type(column: Column[Any]) -> TypeEngine[Any]:
-    return Text() if isinstance(column.type, Text) else column.type
-
-
-def _array_literal(values: Sequence[Any]) -> bytes:
-    """Encodes values as a PostgreSQL array literal, which differs from JSON only in brackets and escapes."""
-    if type(values[0]) is bytes:
-        values = [f"\\x{value.hex()}" for value in values]
-    items = to_json(values)[1:-1]
-    if b"\\" in items and _CONTROL_ESCAPE.search(items):
-        items = ",".join("null" if value is None else _array_item(value) for value in values).encode()
-    return b"{%b}" % items
-
-
-def _array_item(value: str) -> str:
-    return '"' + value.replace("\\", "\\\\").replace('"', '\\"') + '"'
+def _from_json(column: Column[Any], index: int) -> ColumnElement[Any]:
+    """Returns the SQL that takes a column's value out of a row of `bulk_insert`."""
+    value = literal_column(f"(value ->> {index})", Text)
+    if isinstance(column.type, LargeBinary):
+        return func.decode(value, constant("hex"))
+    return value if isinstance(column.type, Text) else cast(value, column.type)
 
 
 class CompiledStatement(NamedTuple):
