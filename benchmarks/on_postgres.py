@@ -24,7 +24,7 @@ def measure(folder: Path, options: Options) -> list[bool]:
         os.environ[SERVER_PID] = (server.folder / "data/postmaster.pid").read_text().split()[0]
         [(number,)] = server.sql("SHOW server_version")
         if "network" in wanted:
-            with delayed(server.port, 0.001) as port:
+            with delayed(server.url(), server.port, 0.001) as port:
                 met += tables.beside_peers(
                     "network",
                     f"PostgreSQL {number.split()[0]}, 1 ms away",

@@ -56,7 +56,7 @@ def on_postgres(folder: Path, broker: str, synced_broker: str) -> list[Heat]:
 
 def across_a_network() -> list[Heat]:
     """The peers gain from more threads here. Temporal's development server uses no PostgreSQL."""
-    absurd, dbos = Entry("peers.absurd", 400, (6,)), Entry("peers.dbos", 300, (8,), "one_by_one")
+    absurd, dbos = Entry("peers.absurd", 400, (10,)), Entry("peers.dbos", 300, (16,), "one_by_one")
     peers = {"Absurd": absurd, "DBOS": dbos}
     singly = peers | {"Absurd": absurd._replace(measure="one_by_one")}
     return [

@@ -9,10 +9,13 @@ An optimistic transaction has decided on cached state. It sends all of these sta
         WHERE stream = ANY(...) AND version = 1 FOR NO KEY UPDATE SKIP LOCKED);
     SELECT clock_timestamp(), <mark as stale>                                    -- assumption_check
         <if a stream's latest event, the queues' settings or the time is not as assumed>;
-    INSERT INTO orchestrator_events (...) SELECT unnest(...), ... WHERE <not stale>;     -- bulk_insert
-    INSERT INTO orchestrator_tasks (...) SELECT unnest(...), ... WHERE <not stale> ON CONFLICT ... DO UPDATE
-    ...; SELECT ... FROM orchestrator_tasks WHERE phase = 'ready' ...;                -- the next tasks to
-    claim COMMIT; SELECT pg_notify(...);                                                       -- NOTIFY
+    INSERT INTO orchestrator_events (...)                                        -- bulk_insert
+        SELECT ... FROM jsonb_array_elements(:rows) WHERE <not stale>;
+    INSERT INTO orchestrator_tasks (...)
+        SELECT ... FROM jsonb_array_elements(:rows) WHERE <not stale> ON CONFLICT ... DO UPDATE ...;
+    SELECT ... FROM orchestrator_tasks WHERE phase = 'ready' ...;                -- the next tasks to claim
+    COMMIT;
+    SELECT pg_notify(...);                                                       -- NOTIFY
 
 The mark is a setting, and not an error, so that a lost race leaves nothing in PostgreSQL's log. A transaction
 that lacks some state first spends a round trip on `LOCK_STREAMS`, `NEW_EVENTS` and `CLOCK`.
