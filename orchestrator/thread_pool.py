@@ -37,30 +37,27 @@ class ThreadPool:
 
         # This is declared here, since gevent may replace `threading.local` after this module is imported.
         class PoolThreadState(threading.local):
-            """This thread-local state says whether a thread is the pool's, and is about to take
-            another job.
-            """
+            """This state says whether a thread belongs to the pool, and is about to take another job."""
 
             is_pool_thread = False
             is_finishing = False
 
         self._local = PoolThreadState()
 
-    def submit(self, job: Callable[[], None]) -> None:
-        """Starts a job, which must not raise."""
+    def submit(self, job: Callable[[], None], *, is_last_act: bool = False) -> None:
+        """Starts a job, which must not raise.
+
+        Pass `is_last_act` if the calling thread's own job is about to end. A thread of the pool then takes
+        the new job itself, which saves a thread switch.
+        """
         self._jobs.append((job, steady()))
-        if not (self._waking or self._local.is_finishing):
+        local = self._local
+        if not (self._waking or local.is_finishing or (is_last_act and local.is_pool_thread)):
             self._wake(1)
 
-    def finish_current_job(self) -> bool:
-        """Promises that the calling thread's job will not block again after it has submitted a job.
-
-        The thread then takes that job itself, which saves a thread switch. Returns False if the calling
-        thread is not the pool's.
-        """
-        local = self._local
-        local.is_finishing = local.is_pool_thread
-        return local.is_finishing
+    def finish_current_job(self) -> None:
+        """Makes every `submit` count as the last act of this thread's job, which must not block again."""
+        self._local.is_finishing = self._local.is_pool_thread
 
     def run_waiting_jobs(self) -> None:
         """Runs the waiting jobs in the calling thread. Use it when `submit` has failed to start a thread."""

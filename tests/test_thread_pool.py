@@ -22,11 +22,10 @@ def test_a_finishing_job_hands_its_followers_to_its_own_thread_in_order():
 
     def first():
         note("first")
-        assert pool.finish_current_job()
-        pool.submit(partial(note, "second"))
+        pool.submit(partial(note, "second"), is_last_act=True)
 
-    assert not pool.finish_current_job()
-    pool.submit(first)
+    # This thread is not the pool's, so another must take the job.
+    pool.submit(first, is_last_act=True)
 
     eventually(lambda: len(ran) == 2)
     assert ran == [("first", ran[0][1]), ("second", ran[0][1])]

@@ -114,9 +114,7 @@ class LogWatcher:
                 del self._waiting[check][waiter]
 
     def check_now(self) -> None:
-        """Makes the watcher check soon whether any long poll can be answered, even if the log has
-        not changed.
-        """
+        """Makes the watcher check the long polls soon, even if the log has not changed."""
         self._listener.wake()
 
     def end_waits(self) -> None:

@@ -1,6 +1,4 @@
-"""This module decides when a process should stop deciding on cached state, because that state is
-often stale.
-"""
+"""This module decides when cached state has been stale too often for a process to rely on it."""
 
 _MAX_PAUSE = 64
 # Each optimistic transaction that commits shortens the next pause by this factor.

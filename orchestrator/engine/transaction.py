@@ -184,9 +184,7 @@ class Transaction:
         return result
 
     def stop_assuming(self) -> int:
-        """Makes the rest of the transaction read from the database, and returns the time that it
-        reads there.
-        """
+        """Makes the rest of the transaction read from the database, and returns the database's time."""
         self.connection.is_optimistic, self.must_commit_alone = False, True
         self.runs.refresh_clock()
         return self.now_us

@@ -304,9 +304,7 @@ def _pick(batch: ClaimBatch, wants: LaneFilter, search: bool) -> Iterator[list[R
 
 
 def _can_ignore_policies(batch: ClaimBatch) -> bool:
-    """Returns whether it is known without a query that the claimant can start no task that has a
-    queue policy.
-    """
+    """Returns whether the cache shows that the claimant can start no task that has a queue policy."""
     transaction, queues = batch.transaction, batch.transaction.queues
     if batch.lookahead is not None:
         if not batch.lookahead.rules_out_policies(transaction):
@@ -394,9 +392,7 @@ def _search(batch: ClaimBatch, wants: LaneFilter) -> list[ReadyTask]:
 
 
 def _best_in_tree(transaction: Transaction, root: str, wants: LaneFilter, limit: int) -> list[ReadyTask]:
-    """Returns the ready tasks that should go next in the run with the stream `root`, and in its
-    descendants.
-    """
+    """Returns the ready tasks that should go next in the run `root` and in its descendants."""
     run, avoid = transaction.peek_or_load(root), transaction.unclaimable
     if run is None:
         return []
@@ -409,9 +405,7 @@ def _best_in_tree(transaction: Transaction, root: str, wants: LaneFilter, limit:
 
 
 def _unwritten_tasks(transaction: Transaction, wants: LaneFilter) -> list[ReadyTask]:
-    """Returns the wanted tasks that the transaction has made ready, and has not yet written to the
-    database.
-    """
+    """Returns the wanted tasks that the transaction has made ready, but has not yet written."""
     avoid = transaction.unclaimable
     found = [
         ready_tasks.from_state(stream.id, stream.root_origin or stream.origin, task)

@@ -47,7 +47,6 @@ class _Refresh:
 
     transaction: Transaction
     epoch: int
-    settings: QueueSettings
     lanes: QueryResult
     # The other workers, if they were asked for.
     rivals: QueryResult | None
@@ -91,8 +90,8 @@ class Lookahead:
         # The epoch and the time of the latest full search, if a policy held back every task that it applied
         # to.
         self._held_back: tuple[int, float] | None = None
-        # Whether the current transaction has searched the plain lanes, and whether it has searched all lanes.
-        self._has_searched = self._has_searched_all = False
+        # The current transaction has searched the database for ready tasks.
+        self._has_searched = False
         self.forget()
 
     def forget(self) -> None:
@@ -118,12 +117,10 @@ class Lookahead:
         """Notes a new transaction of the process. `epoch` rises when other processes may have added tasks."""
         self._open.append(transaction)
         self._epoch, self._is_announced = epoch, is_announced
-        self._has_searched = self._has_searched_all = False
+        self._has_searched = False
 
     def is_in_use_elsewhere(self) -> Callable[[str], bool] | None:
-        """Returns a test for the runs of the commit that is on its way, or None if there is no such
-        commit.
-        """
+        """Returns a test for the runs of the commit that is on its way, or None if there is none."""
         return self._open[0].runs.streams.__contains__ if len(self._open) > 1 else None
 
     def rules_out_policies(self, transaction: Transaction) -> bool:
@@ -163,9 +160,7 @@ class Lookahead:
         return picks
 
     def on_search(self, found: list[ReadyTask]) -> None:
-        """Notes that the transaction has searched the plain lanes in the database, instead of using
-        the list.
-        """
+        """Notes that the transaction has searched the plain lanes in the database, and not in the list."""
         self._has_searched, self._tasks, self._uncached, self._horizon = True, [], [], _BEFORE_ALL
         self._searched_rank = max(found).rank if found else -MAX_POSITION
 
@@ -173,7 +168,7 @@ class Lookahead:
         """Notes that the transaction has considered all lanes, and has claimed tasks from `claimed_lanes`."""
         settings, refresh = transaction.queues.settings, self._refresh
         self.forget()
-        self._refresh, self._has_searched, self._has_searched_all = refresh, True, True
+        self._refresh, self._has_searched = refresh, True
         self._is_under_policy = not all(_is_plain(lane, settings) for lane in claimed_lanes)
         is_held_back = not (self._is_under_policy or transaction.contended)
         self._held_back = (self._epoch, steady()) if is_held_back else None
@@ -257,9 +252,7 @@ class Lookahead:
     def _are_next(
         self, transaction: Transaction, picks: list[ReadyTask], any_listed: bool, limit: int
     ) -> bool:
-        """Returns whether no task that the list lacks is likely to come before these, or to fill a
-        free slot.
-        """
+        """Returns whether the list is unlikely to lack a task that goes first, or fills a free slot."""
         if self._horizon == _AFTER_ALL:
             # A transaction with something to write goes ahead, and reads what is new as it commits.
             return len(picks) == limit or bool(transaction.appended) or not self._is_announced
@@ -272,26 +265,17 @@ class Lookahead:
         )
 
     def _queue_refresh(self, transaction: Transaction, *, is_outdated: bool, is_low: bool) -> _Refresh | None:
-        connection, settings = transaction.connection, transaction.cache.queue_snapshot
-        if settings is None or transaction.cache.dead_entries.are_many:
+        connection, cache = transaction.connection, transaction.cache
+        if cache.dead_entries.are_many:
             return None
-        lanes = (
-            self.plain_lanes
-            if (is_low or self._settings is None) and len(self.plain_lanes) <= _MAX_LANES
-            else []
-        )
+        wants_tasks = (is_low or self._settings is None) and len(self.plain_lanes) <= _MAX_LANES
+        lanes = self.plain_lanes if wants_tasks else []
         limit = self._capacity // max(len(lanes), 1)
-        return _Refresh(
-            transaction,
-            self._epoch,
-            settings.settings,
-            connection.read_after_commit(ready_tasks.LANES),
-            connection.read_after_commit(heartbeats.ANY_OTHER_WORKER, worker=self._worker)
-            if is_outdated
-            else None,
-            {lane: ready_tasks.first_in_lane_after_commit(connection, lane, limit) for lane in lanes},
-            limit,
-        )
+        all_lanes, rivals = connection.read_after_commit(ready_tasks.LANES), None
+        if is_outdated:
+            rivals = connection.read_after_commit(heartbeats.ANY_OTHER_WORKER, worker=self._worker)
+        fronts = {lane: ready_tasks.first_in_lane_after_commit(connection, lane, limit) for lane in lanes}
+        return _Refresh(transaction, self._epoch, all_lanes, rivals, fronts, limit)
 
     def _apply(self, refresh: _Refresh) -> None:
         rivals, fronts, cache = refresh.rivals, refresh.fronts, refresh.transaction.cache

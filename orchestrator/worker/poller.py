@@ -293,8 +293,7 @@ class Poller(CommitHook):
         """
         self.incoming.append((claim, report))
         if not self._is_commit_requested and (self._engine.is_idle or self._is_worth_overlapping()):
-            self._engine.threads.finish_current_job()
-            self._request_commit()
+            self._request_commit(is_last_act=type(report) is not MoveTimeout)
 
     @property
     def next_claim_us(self) -> int | None:
@@ -365,7 +364,7 @@ class Poller(CommitHook):
         self.isolation.is_claiming = bool(self._polls)
         if self.state != "working":
             self.finish_if_drained()
-        if self.state == "finished" or (self._is_in_long_pause and (current.request or self._is_busy())):
+        if self.state == "finished" or self._is_in_long_pause:
             self._wake_worker()
 
     def after_rollback(self, transaction: Transaction) -> None:
@@ -382,7 +381,7 @@ class Poller(CommitHook):
                 self._request_commit()
         elif self.incoming:
             self._request_commit()
-        elif self._has_pending_work() or (self._schedule.needs_full_sweep and not self._has_failed):
+        elif self._has_pending_work() or (self._has_unseen_change() and not self._has_failed):
             self._wake_worker()
 
     def on_error(self, error: Exception) -> None:
@@ -407,7 +406,7 @@ class Poller(CommitHook):
             schedule.on_log_changed()
         return is_announced
 
-    def _request_commit(self) -> None:
+    def _request_commit(self, *, is_last_act: bool = False) -> None:
         """Has a thread of the pool commit the results.
 
         It does so after the steps that are waiting to begin.
@@ -417,7 +416,7 @@ class Poller(CommitHook):
             return
         self._is_commit_requested = True
         try:
-            self._engine.threads.submit(self._commit_results)
+            self._engine.threads.submit(self._commit_results, is_last_act=is_last_act)
         except RuntimeError:
             self._wake_worker()
 
@@ -434,13 +433,15 @@ class Poller(CommitHook):
             self._wake_worker()
 
     def _is_worth_overlapping(self) -> bool:
-        """Returns whether the waiting results should be committed now, beside the commit that is on
-        its way.
-        """
+        """Returns whether to commit the waiting results now, beside the commit that is on its way."""
         has_waited = self._commits_skipped >= _MAX_COMMITS_SKIPPED - 1
         return (
             len(self.incoming) >= (1 if has_waited else self._overlapping_reports) and self._engine.has_room()
         )
+
+    def _has_unseen_change(self) -> bool:
+        """Returns whether the last commit missed another process's change, or found work for a sweep."""
+        return self._schedule.needs_full_sweep or self._engine.database.epoch != self._database_epoch
 
     def _is_busy(self) -> bool:
         """Returns whether the worker has anything to watch, apart from timers and notifications."""
@@ -458,7 +459,11 @@ class Poller(CommitHook):
         if count >= 2 * half and not self._last_poll_had_waited and self._engine.database.has_spare_writer():
             count = half
         for _ in range(count):
-            claim, report = self.incoming.popleft()
+            try:
+                claim, report = self.incoming.popleft()
+            except IndexError:
+                # The worker has just ended, and records the rest itself.
+                return
             self.reports.append((claim, report))
             # Every report but a `MoveTimeout` ends its attempt.
             if type(report) is not MoveTimeout and self.running.pop(claim, None) is None:

@@ -1,6 +1,4 @@
-"""This module estimates PostgreSQL's time from earlier readings, so that a transaction need not ask
-for it.
-"""
+"""This module estimates PostgreSQL's time from earlier readings, which saves a round trip."""
 
 from orchestrator.clock import steady
 

@@ -219,8 +219,7 @@ def assumption_check(empty_queries: tuple[Statement, ...]) -> Statement:
 
 @cache
 def bulk_insert(insert: Insert) -> Statement:
-    """Returns an INSERT for any number of rows. Its parameter `rows` is a JSON list, with a list for each
-    row.
+    """Returns an INSERT for any number of rows, which it takes as a JSON list of lists in `rows`.
 
     An append to the log returns the stream and position of each event that begins a stream.
     """

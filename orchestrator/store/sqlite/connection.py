@@ -163,8 +163,7 @@ class DirectConnection(SqliteConnection):
 
 
 class WriteConnection(DirectConnection):
-    """A write connection runs one write transaction after another, and takes the file's lock only when
-    needed.
+    """A write connection runs one transaction after another, and locks the file only when it must.
 
     An optimistic transaction therefore decides before it has the lock. `lock_file` must begin the SQLite
     transaction, and return the database's change counter.

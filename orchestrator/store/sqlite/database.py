@@ -46,9 +46,7 @@ _HEALTHY_S = 1.0
 
 
 class _Reader:
-    """A `_Reader` holds a connection for reading, once one is open, and the lock of the thread that
-    uses it.
-    """
+    """A `_Reader` holds a connection for reading, and the lock that a thread takes to use it."""
 
     def __init__(self) -> None:
         self.lock = threading.Lock()

@@ -264,5 +264,5 @@ class _UserTransactions(StepTransactions):
 class _InlineThreadPool(ThreadPool):
     """An `_InlineThreadPool` runs each job at once, in the calling thread."""
 
-    def submit(self, job: Callable[[], None]) -> None:
+    def submit(self, job: Callable[[], None], *, is_last_act: bool = False) -> None:
         job()
