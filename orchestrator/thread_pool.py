@@ -82,27 +82,30 @@ class ThreadPool:
 
     def _wake(self, wanted: int) -> None:
         """Wakes or starts threads until `wanted` are about to look for a job."""
-        for _ in range(wanted):
-            with self._lock:
-                if self._waking >= wanted:
-                    return
-                self._waking += 1
-                if self._idle:
-                    self._idle -= 1
-                    self._wake_ups.put(True)
-                    continue
-            try:
-                threading.Thread(target=self._serve, name="orchestrator-step", daemon=True).start()
-            except RuntimeError:
+        try:
+            for _ in range(wanted):
                 with self._lock:
-                    self._waking -= 1
-                raise
+                    if self._waking >= wanted:
+                        return
+                    self._waking += 1
+                    if self._idle:
+                        self._idle -= 1
+                        self._wake_ups.put(True)
+                        continue
+                threading.Thread(target=self._serve, name="orchestrator-step", daemon=True).start()
+        except BaseException:
+            # After Ctrl-C, it is unknown whether a thread has started. Too low a count only wakes one more.
+            self._count_as_awake()
+            raise
+
+    def _count_as_awake(self) -> None:
+        with self._lock:
+            self._waking = max(self._waking - 1, 0)
 
     def _serve(self) -> None:
         self._local.is_pool_thread = True
         while True:
-            with self._lock:
-                self._waking -= 1
+            self._count_as_awake()
             self.run_waiting_jobs()
             if not self._wait_for_wake_up():
                 return

@@ -1,5 +1,8 @@
 import threading
 from functools import partial
+from unittest.mock import patch
+
+import pytest
 
 from orchestrator.thread_pool import ThreadPool
 from tests.helpers import PATIENCE_S, eventually
@@ -29,4 +32,14 @@ def test_a_finishing_job_hands_its_followers_to_its_own_thread_in_order():
 
     eventually(lambda: len(ran) == 2)
     assert ran == [("first", ran[0][1]), ("second", ran[0][1])]
+    pool.stop_idle_threads()
+
+
+def test_ctrl_c_during_a_submit_does_not_stop_later_jobs():
+    pool, ran = ThreadPool(), []
+    with patch("threading.Thread.start", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        pool.submit(partial(ran.append, "first"))
+    pool.submit(partial(ran.append, "second"))
+
+    eventually(lambda: len(ran) == 2)
     pool.stop_idle_threads()

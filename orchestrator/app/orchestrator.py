@@ -443,6 +443,8 @@ class Orchestrator:
         Raises `NotFound` if no saga, task, setting or worker names the queue.
         """
         self._set_paused(queue, True, expected_version)
+        # On PostgreSQL, a worker that has just read the queue's settings may yet commit a claim.
+        self._runtime.database.wait_for_open_transactions()
 
     def resume(self, queue: str, *, expected_version: int | None = None) -> None:
         """Lets workers claim the tasks of a paused queue again."""

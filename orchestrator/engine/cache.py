@@ -10,7 +10,7 @@ import logging
 import sys
 import threading
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count, takewhile
@@ -64,8 +64,8 @@ class Stream:
     """A `Stream` holds one run in memory: its state, and the changes that have yet to be projected."""
 
     __slots__ = (
-        *("changed_tasks", "ended_as", "epoch", "hash", "id", "is_contended", "is_new", "origin"),
-        *("root", "root_origin", "run_changed", "size_bytes", "state"),
+        *("changed_tasks", "ended_as", "epoch", "hash", "id", "is_contended", "is_in_doubt", "is_new"),
+        *("origin", "root", "root_origin", "run_changed", "size_bytes", "state"),
     )
 
     def __init__(self, stream_id: str, state: RunState, origin: int) -> None:
@@ -83,6 +83,8 @@ class Stream:
         self.epoch = -1
         # When this stream was last checked, another transaction had locked or changed it.
         self.is_contended = False
+        # A check that covered this stream has failed, so the database may even have lost its latest event.
+        self.is_in_doubt = False
         # The rest describes the events that have not been projected yet. See `projector.RunChange`.
         self.is_new = False
         self.run_changed = False
@@ -290,8 +292,8 @@ class ProcessCache:
             by_stream[record.stream].append(record)
         for stream_id, records in by_stream.items():
             cached = self.streams.peek(stream_id)
-            if (cached.state.version if cached else 0) == heads[stream_id]:
-                stream = self.streams.take(stream_id)
+            if (cached.state.version if cached and not cached.is_in_doubt else 0) == heads[stream_id]:
+                stream = self.streams.take(stream_id) if heads[stream_id] else None
                 with suppress(Unreadable):
                     for record in records:
                         stream = apply_record(self.plans.cached, stream, record)
@@ -323,6 +325,10 @@ class LoadedRuns:
         self.unlocked: set[str] = set()
         # The hash of the latest event of each cached stream, as it was when this transaction took the stream.
         self._heads_when_taken: dict[str, bytes] = {}
+        # The streams of the process's earlier transaction, if its commit is still on its way.
+        self.in_flight: Collection[str] = ()
+        # The streams of which an overlapping transaction has had a copy too, which may be newer.
+        self.shared: set[str] = set()
         self._generation = cache.generation
         self._locked_roots: set[str] = set()
         self._read_errors: dict[str, Unreadable] = {}
@@ -372,6 +378,9 @@ class LoadedRuns:
         An optimistic transaction assumes that none of them exists, unless it knows better.
         """
         cache = self.cache
+        # Otherwise the insert would wait for the other commit, and then leave an error in PostgreSQL's log.
+        if self.in_flight and any(each in self.in_flight for each in stream_ids):
+            raise Busy("A run with this id is held by another transaction.")
         if self.connection.is_optimistic and not any(
             each in self.streams or each in cache.streams or each in cache.unreadable for each in stream_ids
         ):
@@ -421,7 +430,7 @@ class LoadedRuns:
             if (
                 state.ended_us is None or state.open or state.children
             ) and stream.origin < PROVISIONAL_ORIGIN:
-                stream.epoch = self.epoch
+                stream.epoch = -1 if stream.id in self.shared else self.epoch
                 streams.append(stream)
             else:
                 cached.take(stream.id)
@@ -436,7 +445,7 @@ class LoadedRuns:
         heads = self._heads_when_taken
         unchanged = [each for each in self.streams.values() if heads.get(each.id) == each.hash]
         for stream in unchanged:
-            stream.epoch, stream.is_contended = -1, True
+            stream.epoch, stream.is_contended, stream.is_in_doubt = -1, True, True
         if self.cache.generation == self._generation:
             self.cache.streams.put(unchanged)
 
@@ -500,9 +509,18 @@ class LoadedRuns:
         """Reads and applies the events after the known versions. Returns the child runs of unknown roots."""
         streams, cache = self.streams, self.cache
         roots = {self._root_of(stream_id) for stream_id in known_versions} if lock else ()
-        rows, locked = self.connection.lock_and_read(known_versions, lock=roots)
+        # The read of a stream in doubt begins one event earlier, to see whether that event is still stored.
+        in_doubt = {each for each, version in known_versions.items() if version and streams[each].is_in_doubt}
+        rows, locked = self.connection.lock_and_read(
+            known_versions | {each: known_versions[each] - 1 for each in in_doubt}, lock=roots
+        )
+        records = list(map(Record._make, rows))
+        if in_doubt and (lost := self._drop_if_lost(in_doubt, records)):
+            return self._read(known_versions | dict.fromkeys(lost, 0), lock)
         graph_of = cache.plans.lookup_with_connection(self.connection)
-        for record in map(Record._make, rows):
+        for record in records:
+            if record.version <= known_versions[record.stream]:
+                continue
             if record.stream in cache.unreadable_trees:
                 self._mark_unreadable(record.stream, Unreadable(cache.unreadable_trees[record.stream]))
             elif record.stream not in self._read_errors:
@@ -528,6 +546,16 @@ class LoadedRuns:
             if stream.size_bytes > _MAX_ASSUMED_BYTES:
                 self.connection.is_optimistic = False
         return children
+
+    def _drop_if_lost(self, stream_ids: set[str], records: list[Record]) -> list[str]:
+        """Forgets those of the streams whose latest event is not among `records`, and returns their ids."""
+        stored = {record.hash for record in records}
+        lost = [each for each in stream_ids if self.streams[each].hash not in stored]
+        for stream_id in stream_ids:
+            self.streams[stream_id].is_in_doubt = False
+        for stream_id in lost:
+            del self.streams[stream_id], self._heads_when_taken[stream_id]
+        return lost
 
     def _root_of(self, stream_id: str) -> str:
         stream = self.streams.get(stream_id)

@@ -335,6 +335,8 @@ class Engine:
         transaction = batch.transaction = Transaction(
             connection, cache, self.settle_ownership, database.epoch, batch.asked_at
         )
+        if (earlier := self._batches[0].transaction) is not None and earlier is not transaction:
+            transaction.runs.in_flight = earlier.runs.streams
         transaction.has_callers = len(batch.jobs) > 1 or batch.leader.work is not _do_nothing
         transaction.run(partial(self._run_jobs, batch))
         if not (connection.has_waited or transaction.must_commit_alone):
@@ -388,6 +390,9 @@ class Engine:
             self._lock_state(batch)
             if batch.is_led_by_pool:
                 self.threads.finish_current_job()
+            for other in self._batches:
+                if (overlapping := other.transaction) is not None:
+                    overlapping.runs.shared |= overlapping.runs.streams.keys() & transaction.runs.streams
             transaction.after_commit()
             for hook in batch.hooks:
                 try:

@@ -274,7 +274,7 @@ class TaskDeferred(TaskEvent):
 
 
 class TimeoutMoved(TaskEvent):
-    """The attempt's timeout was moved, because other code had blocked the attempt's event loop.
+    """The attempt's timeout was moved, because a blocked event loop or a slow database had delayed it.
 
     The attempt has `left` seconds from now. If `left` is null, the timeout is paused until the next
     `TimeoutMoved` event.

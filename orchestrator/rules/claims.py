@@ -325,7 +325,8 @@ class MoveTimeout(Command):
 def _move_timeout(state: RunState, command: MoveTimeout, now_us: int) -> list[Payload]:
     """Moves an attempt's timeout, even if the timeout has passed, as long as no event has recorded that.
 
-    The attempt is not to blame for the lost time, because other code was blocking its event loop.
+    The attempt is not to blame for the lost time. Other code was blocking its event loop, or its report could
+    not reach the database.
     """
     task = state.tasks[command.task]
     if not holds_claim(task, command.fence) or task.action.timeout is None:

@@ -95,6 +95,8 @@ class ClaimedTask:
     is_alone: bool = False
     # Whether the lease has been renewed in the same transaction as a heartbeat of its worker.
     was_renewed: bool = False
+    # When the attempt gave its worker the latest report, by the steady clock.
+    reported_at: float | None = None
 
     @property
     def may_run_again(self) -> bool:

@@ -237,8 +237,9 @@ class Lookahead:
         """
         if self._settings is None:
             return not has_searched
-        has_plain = not has_searched and (bool(self._tasks) or self._horizon != _AFTER_ALL)
-        return has_plain or self._is_policy_search_due()
+        # An overlapping commit may have taken note of a change after the lanes were read.
+        is_incomplete = self._horizon != _AFTER_ALL or (self._lanes_epoch != self._epoch and not self._open)
+        return (not has_searched and (bool(self._tasks) or is_incomplete)) or self._is_policy_search_due()
 
     def _is_policy_search_due(self) -> bool:
         if not self._has_policy_lanes:
@@ -354,7 +355,12 @@ class Lookahead:
             self.plain_lanes = [*self.plain_lanes, task.lane]
         if self._refresh is not None:
             self._refresh.added.append(task)
-        if task.order() <= self._horizon and task not in self._claimed:
+        if task.order() > self._horizon:
+            return
+        if task in self._claimed:
+            # The list cannot tell whether this task is ready again, so it no longer counts as complete.
+            self._horizon = max([task, *self._tasks[-1:]]).order()
+        else:
             insort(self._tasks, task)
 
     def _note_other_lane(self, lane: str, settings: QueueSettings) -> None:

@@ -7,6 +7,7 @@ A worker does all of that in one transaction, `poll`. An external agent makes a 
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from orchestrator.clock import steady
 from orchestrator.coordination import deferred_work
 from orchestrator.coordination.facts import writes as fact_writes
 from orchestrator.durations import micros
@@ -18,7 +19,7 @@ from orchestrator.events.decoding import Unreadable
 from orchestrator.events.types import Failure
 from orchestrator.queries import ready_tasks
 from orchestrator.queries.ready_tasks import LaneFilter
-from orchestrator.rules.claims import CompleteTask, ExpireClaim
+from orchestrator.rules.claims import CompleteTask, DeferTask, ExpireClaim, MoveTimeout
 from orchestrator.rules.failures import FailTask
 from orchestrator.rules.state import RunState, TaskState
 from orchestrator.rules.state_machine import TaskReport
@@ -132,6 +133,8 @@ def _record_reports(transaction: Transaction, request: PollRequest, result: Poll
         # After a restore or a failover, the database may not have the task at all.
         if not (report.task in stream.state.tasks if stream else transaction.is_busy(claimed.stream)):
             continue
+        if stream and claimed.task.timeout_us and isinstance(report, CompleteTask | BeginWait | DeferTask):
+            _allow_for_delay(transaction, stream, claimed, request.claimant.name)
         if stream is None or (command := _command_for(transaction, stream, report)) is None:
             result.deferred.append((claimed, report))
             transaction.contended = True
@@ -141,6 +144,15 @@ def _record_reports(transaction: Transaction, request: PollRequest, result: Poll
         except LeaseLost:
             # The worker handed back an unstarted claim that had already expired, which changes nothing.
             pass
+
+
+def _allow_for_delay(transaction: Transaction, stream: Stream, claimed: ClaimedTask, actor: str) -> None:
+    """Moves the timeout of an attempt that ended in time, if its report had to wait, as in an outage."""
+    task, now_us = stream.state.tasks[claimed.task.id], transaction.now_us
+    if claimed.reported_at is not None and task.timeout_us is not None and task.timeout_us <= now_us:
+        left_us = task.timeout_us - now_us + micros(steady() - claimed.reported_at)
+        if left_us > 0:
+            transaction.execute(stream, MoveTimeout(task.id, claimed.fence, left_us / 1e6), actor)
 
 
 def _command_for(transaction: Transaction, stream: Stream, report: TaskReport) -> TaskReport | None:

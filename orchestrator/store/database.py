@@ -113,6 +113,9 @@ class Database(ABC):
         """
         return False
 
+    def wait_for_open_transactions(self) -> None:  # noqa: B027
+        """Waits up to a second for the transactions that are open now, and so may have missed a commit."""
+
     def write_separately(self, work: Callable[[Connection], T]) -> T:
         """Runs `work` in a write transaction that, on PostgreSQL, does not queue behind calls of `write`.
 

@@ -291,6 +291,7 @@ class Poller(CommitHook):
 
         If a commit is under way, the next one includes the outcome, or else `on_room` asks for a commit.
         """
+        claim.reported_at = steady()
         self.incoming.append((claim, report))
         if not self._is_commit_requested and (self._engine.is_idle or self._is_worth_overlapping()):
             self._request_commit(is_last_act=type(report) is not MoveTimeout)

@@ -21,6 +21,8 @@ _LEAK_AFTER_S = 1.0
 _LEAK_AT_CLOSE_S = 0.1
 _MAX_NAMED = 5
 _PRUNE_EVERY = 256
+# These threads belong to the engine, or to a pool that lives as long as its event loop.
+_SHARED_THREADS = ("orchestrator-", "asyncio_", "AnyIO worker thread")
 
 
 class StartedThread(NamedTuple):
@@ -104,7 +106,7 @@ def _track_thread_starts() -> None:
     @wraps(start)
     def start_and_track(thread: Thread) -> None:
         start(thread)
-        if started.get() is not None and not thread.name.startswith("orchestrator-"):
+        if started.get() is not None and not thread.name.startswith(_SHARED_THREADS):
             _started_by_steps.add(thread)
             _track(StartedThread(thread.name, thread.is_alive))
 

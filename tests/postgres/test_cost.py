@@ -73,7 +73,7 @@ def test_a_claim_and_a_steal_read_as_few_rows_however_many_tasks_a_policy_holds_
 def test_a_limit_on_another_queue_costs_a_claim_no_round_trip(make_app, monkeypatch):
     trips, costs, sync = [], [], Pipeline.sync
     monkeypatch.setattr("orchestrator.store.postgres.connection._FRESH_S", 3_600)
-    monkeypatch.setattr(Pipeline, "sync", lambda pipeline: trips.append(1) or sync(pipeline))
+    monkeypatch.setattr(Pipeline, "sync", lambda *args, **options: trips.append(1) or sync(*args, **options))
     for queues in ([], [Queue("other", concurrency=1, rate="1/s")]):
         app = make_app(queues=queues)
         for _ in range(3):

@@ -9,7 +9,7 @@ from contextlib import closing, suppress
 
 import pytest
 
-from orchestrator import NotFound, Orchestrator, StoreError
+from orchestrator import NotFound, Orchestrator, Retry, StoreError
 from tests.helpers import PATIENCE_S, eventually, saga_of, types
 from tests.servers.postgres import PASSWORD
 from tests.servers.proxy import Proxy
@@ -57,6 +57,21 @@ def test_an_outage_longer_than_the_lease_costs_no_attempt(make_app, postgres, ca
     assert [types(run).count("TaskClaimed") for run in runs] == [1, 1]
     assert "again" in caplog.text
     assert PASSWORD not in caplog.text
+
+
+def test_an_outage_does_not_time_out_a_step_that_has_finished(make_app, postgres):
+    running, finish = threading.Event(), threading.Event()
+    saga = saga_of(lambda ctx: running.set() or finish.wait(PATIENCE_S), timeout=3, retry=Retry(1))
+    app = make_app(saga)
+    with app.worker():
+        run = app.start(saga)
+        assert running.wait(PATIENCE_S)
+        postgres.stop()
+        finish.set()
+        time.sleep(3)
+        postgres.start()
+
+        assert run.result(PATIENCE_S) is True and "TimeoutMoved" in types(run)
 
 
 def test_a_caller_is_told_of_a_server_that_stays_away_and_a_follower_waits(app, postgres, spawn, monkeypatch):

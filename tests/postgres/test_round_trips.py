@@ -1,6 +1,7 @@
 """How often a transaction waits for PostgreSQL, and how many connections share the work."""
 
 import threading
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -30,9 +31,9 @@ class Commits(CommitHook, list):
         self._local, sync, append = threading.local(), Pipeline.sync, PipelinedConnection.append
         app._runtime.engine.attach(self)
 
-        def counted(pipeline):
+        def counted(pipeline, **options):
             vars(self._local)["trips"] = vars(self._local).get("trips", 0) + 1
-            sync(pipeline)
+            sync(pipeline, **options)
 
         def noted(connection, events):
             vars(self._local).setdefault("types", set()).update(event.type for event in events)
@@ -134,14 +135,15 @@ def test_a_second_commit_goes_ahead_while_the_first_waits(app):
         app.start(saga)
     sync, is_waiting, go = Pipeline.sync, threading.Event(), threading.Event()
 
-    def slow(pipeline):
-        if (
-            threading.current_thread().name.startswith("slow")
-            and not app._runtime.engine._state_lock.locked()
-        ):
+    def slow(pipeline, meanwhile=None):
+        def wait():
+            meanwhile()
             is_waiting.set()
             go.wait(PATIENCE_S)
-        sync(pipeline)
+
+        sync(
+            pipeline, wait if meanwhile and threading.current_thread().name.startswith("slow") else meanwhile
+        )
 
     with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(1, "slow") as caller:
         patch.setattr(Pipeline, "sync", slow)
@@ -152,6 +154,35 @@ def test_a_second_commit_goes_ahead_while_the_first_waits(app):
         go.set()
 
     assert first.result() and second.status().status == "running"
+
+
+def test_concurrent_starts_of_one_run_leave_no_error_in_the_log_of_postgres(app, postgres):
+    saga, errors_before = saga_of(lambda ctx: 1), postgres.log().count("duplicate key")
+    app.start(saga)
+    eventually(app._runtime.database.has_spare_writer)
+    with ThreadPoolExecutor(4) as callers:
+        list(callers.map(lambda number: app.start(saga, id=f"run-{number // 4}"), range(200)))
+
+    assert (len(app.runs(limit=100)), postgres.log().count("duplicate key")) == (51, errors_before)
+
+
+def test_a_pause_returns_only_after_a_claim_that_has_missed_it(make_app):
+    app, other, is_open = make_app(), make_app(), threading.Event()
+    app.enqueue("task")
+
+    def claim_slowly(transaction):
+        transaction.stop_assuming()
+        is_open.set()
+        eventually(lambda: app.queues()[0].paused)
+        time.sleep(0.05)
+        return time.monotonic()
+
+    with ThreadPoolExecutor(1) as claimer:
+        claimed_at = claimer.submit(other._runtime.engine.commit, claim_slowly)
+        assert is_open.wait(PATIENCE_S)
+        app.pause("default")
+
+        assert time.monotonic() > claimed_at.result()
 
 
 def test_a_process_makes_do_when_postgres_has_no_connection_to_spare(app, monkeypatch):

@@ -1,5 +1,6 @@
 """Steps that block the event loop, start processes or leak threads, under real workers."""
 
+import asyncio
 import os
 import signal
 import subprocess
@@ -183,6 +184,17 @@ def test_sigterm_ends_a_worker_whose_database_call_never_returns(app, worker, fl
 
     assert process.wait(PATIENCE_S) == (0 if flags else 4)
     assert "was told to stop, and has had no answer from its database for 2 s" in logged()
+
+
+def test_the_threads_of_the_callers_event_loop_are_no_leak(make_app, caplog):
+    async def step(ctx):
+        await asyncio.to_thread(int)
+
+    app = make_app(saga := one_step(step))
+    run = app.start(saga)
+    asyncio.run(app.awork(until_idle=True))
+
+    assert run.status().status == "completed" and "has ended and left" not in caplog.text
 
 
 def test_run_reports_a_leaked_thread_before_it_returns(app, caplog):

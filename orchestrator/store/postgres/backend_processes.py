@@ -57,6 +57,9 @@ _FIND = (
     "SELECT a.wait_event_type, a.wait_event, a.state, "
     f"CAST(extract(epoch FROM clock_timestamp() - a.state_change) AS float8) {_WITH_KEY}"
 ).encode()
+_OTHER_TRANSACTIONS = Statement(
+    text(f"SELECT l.virtualtransaction {lock_holders_sql(TRANSACTION_LOCKS)} AND l.pid <> pg_backend_pid()")
+)
 # PostgreSQL raises an error for a process that we may not signal, so such processes are skipped.
 _TERMINATE = (
     "SELECT pg_terminate_backend(a.pid) {} AND (current_setting('is_superuser') = 'on' OR "
@@ -103,6 +106,11 @@ def find(pipeline: Pipeline, key: int) -> Backend:
             return Backend("idle", seconds or 0)
         return Backend("transferring" if wait_type == "Client" else "working", seconds or 0)
     return Backend("ended")
+
+
+def other_transactions(connection: Connection) -> set[str]:
+    """Returns an id for each of the orchestrator's other open transactions, in any process."""
+    return {name for (name,) in connection.rows(_OTHER_TRANSACTIONS)}
 
 
 def terminate(pipeline: Pipeline, key: int) -> None:

@@ -282,10 +282,7 @@ class PipelinedConnection(PostgresConnection):
                 transaction_sql.NOTIFY, [transaction_sql.channel_array(channels).encode(), sender]
             )
         try:
-            if self.on_commit_sent is not None:
-                self.pipeline.flush()
-                self.on_commit_sent()
-            self.pipeline.sync()
+            self.pipeline.sync(meanwhile=self.on_commit_sent)
         except psycopg.Error:
             if not committed.done:
                 raise

@@ -5,7 +5,7 @@ It uses psycopg's `pq` layer, since a cursor would cost more time than most of o
 
 import itertools
 import selectors
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import psycopg
@@ -81,13 +81,13 @@ class Pipeline:
         if once or sql not in self._prepared_names:
             size += len(sql)
         if self._queued_bytes + size > _BURST_BYTES:
-            self.flush()
+            self._flush()
         answer = QueryResult() if answer is None else answer
         self._queued.append((sql, values, once, answer))
         self._queued_bytes += size
         self._unanswered_bytes += size
         if size > _BURST_BYTES:
-            self.flush()
+            self._flush()
         return answer
 
     def execute(self, sql: bytes, *values: str) -> QueryResult:
@@ -96,10 +96,15 @@ class Pipeline:
         self.sync()
         return answer
 
-    def sync(self) -> None:
-        """Transmits the queued statements, waits for all results, and raises the first error among them."""
-        self.flush()
+    def sync(self, meanwhile: Callable[[], None] | None = None) -> None:
+        """Transmits the queued statements, waits for all results, and raises the first error among them.
+
+        `meanwhile` is called between the transmission and the wait.
+        """
+        self._flush()
         try:
+            if meanwhile is not None:
+                meanwhile()
             failure = self._receive()
         except BaseException:
             # The protocol was interrupted halfway, so the connection cannot be used again.
@@ -116,7 +121,7 @@ class Pipeline:
     def close(self) -> None:
         self.raw.close()
 
-    def flush(self) -> None:
+    def _flush(self) -> None:
         """Transmits the queued statements, without waiting for their results."""
         if self._queued:
             try:

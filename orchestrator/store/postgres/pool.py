@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TypeVar
 
 from orchestrator import read_timeouts
@@ -72,9 +73,12 @@ class ConnectionPool:
         with self._lock:
             if self.size < self._max_size and steady() >= self._grow_after and self._factory.info:
                 self._grow_after = steady() + _GROW_AGAIN_S
-                threading.Thread(
+                thread = threading.Thread(
                     target=self._provide_another, args=(self._closed,), name="orchestrator-pool", daemon=True
-                ).start()
+                )
+                # No thread can start while Python exits, or when the process has too many.
+                with suppress(RuntimeError):
+                    thread.start()
 
     def close(self) -> None:
         """Closes the connections, after any calls that are using them."""

@@ -117,6 +117,11 @@ def _check_timeout(history, claim, limit, expect):
     )
     if end.what == "TaskFailed" and end.revoked:
         expect(end.at >= limit, "no attempt times out early", end)
+    for moved in claim.task.all("TimeoutMoved"):
+        if moved.fence == start.fence:
+            taken_s = claim.execution.ended_at - start.commit.at
+            expect(micros(taken_s) < limit - start.at, "only a step that ended in time gets more time", moved)
+            limit = moved.at + micros(moved.left)
     for event in claim.task.all("TaskCompleted", "Checkpointed", "ChildSpawned", "WaitStarted"):
         if event.fence == start.fence:
             expect(event.commit.earliest_us < limit, "nothing is accepted after the timeout", event)
