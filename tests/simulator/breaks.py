@@ -69,19 +69,19 @@ def early_join():
     return _wrapped(tasks, "_advance_past", advance)
 
 
-@breaks("rule 2", 63)
+@breaks("rule 2", 53)
 def no_fencing():
     """Any claim's result is accepted while the task is running."""
     return patch.object(claims, "holds_claim", lambda task, fence: task.phase == "running")
 
 
-@breaks("rule 3", 48)
+@breaks("rule 3", 4)
 def no_renewal():
     """Workers do not renew their leases."""
     return patch.object(poll, "_renew", lambda *_: None)
 
 
-@breaks("rule 4", 0)
+@breaks("rule 4", 6)
 def new_key_each_attempt():
     """A retry has another idempotency key."""
     key = property(
@@ -100,7 +100,7 @@ def tags_ignored():
     )
 
 
-@breaks("rule 6", 0)
+@breaks("rule 6", 20)
 def version_ignored():
     """A signal is accepted whatever version it carries."""
     return patch.object(signals, "check_version", lambda *_: None)
@@ -118,7 +118,7 @@ def skip_before_undo():
     return _wrapped(undo, "undo_failed_task", undo_failed_task)
 
 
-@breaks("rule 8", 3)
+@breaks("rule 8", 13)
 def wrong_undo_order():
     """A step is compensated without waiting for those that follow it."""
 
@@ -131,7 +131,7 @@ def wrong_undo_order():
     return _wrapped(undo, "_update_task", update_task)
 
 
-@breaks("rule 9", 0)
+@breaks("rule 9", 15)
 def failed_step_not_undone():
     """Only steps that completed are compensated."""
 
@@ -144,7 +144,7 @@ def failed_step_not_undone():
     return _wrapped(undo, "_mark_for_undo", mark_for_undo)
 
 
-@breaks("rule 10", 0)
+@breaks("rule 10", 19)
 def late_result_not_undone():
     """A late result is kept, but leads to no compensation."""
 
@@ -154,7 +154,7 @@ def late_result_not_undone():
     return patch.dict(handler_registry.EVOLVE, {LateResult: keep})
 
 
-@breaks("rule 11", 13)
+@breaks("rule 11", 63)
 def skipped_undo_hidden():
     """A run reads `compensated` although an operator has skipped a compensation."""
     outcome = property(lambda state: "abandoned" if state.abandoned else state.undo_outcome or "completed")
@@ -175,7 +175,7 @@ def children_left_standing():
     return patch.object(undo, "_stop_children", lambda *_: None)
 
 
-@breaks("rule 14", 15)
+@breaks("rule 14", 22)
 def signal_counted_twice():
     """A signal's id is forgotten."""
 
@@ -186,7 +186,7 @@ def signal_counted_twice():
     return patch.dict(handler_registry.EVOLVE, {SignalReceived: receive})
 
 
-@breaks("rule 15", 48)
+@breaks("rule 15", 40)
 def reads_not_stored():
     """What a step has read is not stored with its next call."""
     return patch.object(CallRecord, "add_answer", lambda *_: None)
@@ -198,19 +198,19 @@ def start_in_every_pass():
     return patch.object(StepCalls, "nested_request", lambda *_, **__: nullcontext())
 
 
-@breaks("rule 17", 151)
+@breaks("rule 17", 117)
 def difference_ignored():
     """A pass goes on although it differs from the record."""
     return patch.object(CallRecord, "_fail_differs", lambda *_: None)
 
 
-@breaks("rule 18", 212)
+@breaks("rule 18", 30)
 def progress_not_counted():
     """Attempts count from the task's start."""
     return patch.object(checkpoints, "note_progress", lambda *_: None)
 
 
-@breaks("rule 19", 21)
+@breaks("rule 19", 9)
 def checkpoint_after_cancel():
     """A checkpoint's function is called without checking whether the run is cancelled."""
     return patch.object(StepCalls, "require_not_cancelled", lambda *_: None)
@@ -234,7 +234,7 @@ def limit_ignored():
     return patch.object(QueueCapacity, "_is_limited", lambda *_: False)
 
 
-@breaks("policies", 0)
+@breaks("policies", 68)
 def trust_cached_settings():
     """A transaction assumes that the queues' cached settings are current, and the database does not check."""
     return patch.object(Assumptions, "add_empty_query", lambda *_, **__: None)
@@ -248,7 +248,7 @@ def skipped_event():
     )
 
 
-@breaks("liveness", 6)
+@breaks("liveness", 5)
 def lost_timer():
     """The timers never find the delays and waits that are due."""
 
