@@ -18,7 +18,7 @@ ON_NEWEST = sys.argv[1:2] == ["test"] and "--newest" in sys.argv
 VENV = ROOT / (".venv-newest" if ON_NEWEST else ".venv-package" if sys.argv[1:2] == ["package"] else ".venv")
 BIN = VENV / ("Scripts" if os.name == "nt" else "bin")
 PYTHON = BIN / ("python.exe" if os.name == "nt" else "python")
-PEERS = ["absurd-sdk", "absurdctl", "dbos", "huey", "pgqueuer", "temporalio"]
+PEERS = ["absurd-sdk", "absurdctl", "asyncpg", "dbos", "huey", "pgqueuer", "temporalio", "uvloop"]
 
 # Each command's pip requirements, and the programs that it runs. Further arguments go to the last program.
 COMMANDS = {

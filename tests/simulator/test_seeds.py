@@ -73,6 +73,7 @@ TO_REACH = {
 _RARE = {
     *("ChildReopened", "TaskDeferred key", "LateResult after a snapshot"),
     "a running step is asked to stop",
+    "only a step that ended in time gets more time",
     "a step's compensations make each write once",
     "a step that keeps deferring without progress is slowed",
     "a compensation is shown a checkpoint that came too late",
