@@ -325,8 +325,8 @@ class LoadedRuns:
         self.unlocked: set[str] = set()
         # The hash of the latest event of each cached stream, as it was when this transaction took the stream.
         self._heads_when_taken: dict[str, bytes] = {}
-        # The streams of the process's earlier transaction, if its commit is still on its way.
-        self.in_flight: Collection[str] = ()
+        # The streams of the process's other transaction, whose commit is on its way. None if there is none.
+        self.in_flight: Collection[str] | None = None
         # The streams of which an overlapping transaction has had a copy too, which may be newer.
         self.shared: set[str] = set()
         self._generation = cache.generation
@@ -378,7 +378,7 @@ class LoadedRuns:
         An optimistic transaction assumes that none of them exists, unless it knows better.
         """
         cache = self.cache
-        # Otherwise the insert would wait for the other commit, and then leave an error in PostgreSQL's log.
+        # A second insert of a run that is being committed would leave an error in PostgreSQL's log.
         if self.in_flight and any(each in self.in_flight for each in stream_ids):
             raise Busy("A run with this id is held by another transaction.")
         if self.connection.is_optimistic and not any(

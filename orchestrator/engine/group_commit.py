@@ -335,8 +335,9 @@ class Engine:
         transaction = batch.transaction = Transaction(
             connection, cache, self.settle_ownership, database.epoch, batch.asked_at
         )
-        if (earlier := self._batches[0].transaction) is not None and earlier is not transaction:
-            transaction.runs.in_flight = earlier.runs.streams
+        for other in self._batches:
+            if other is not batch and other.transaction is not None:
+                transaction.runs.in_flight = other.transaction.runs.streams
         transaction.has_callers = len(batch.jobs) > 1 or batch.leader.work is not _do_nothing
         transaction.run(partial(self._run_jobs, batch))
         if not (connection.has_waited or transaction.must_commit_alone):

@@ -410,7 +410,7 @@ def _unwritten_tasks(transaction: Transaction, wants: LaneFilter) -> list[ReadyT
     """Returns the wanted tasks that the transaction has made ready, but has not yet written."""
     avoid = transaction.unclaimable
     found = [
-        ready_tasks.from_state(stream.id, stream.root_origin or stream.origin, task)
+        ready_tasks.from_state(stream.id, stream.tree_origin, task)
         for stream in transaction.changed.values()
         for task in stream.changed_tasks.values()
         if task.phase == "ready" and stream.id not in avoid

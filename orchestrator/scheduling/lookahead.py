@@ -7,7 +7,7 @@ has overtaken the list in the meantime.
 
 from bisect import insort
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from itertools import islice
 
@@ -119,10 +119,6 @@ class Lookahead:
         self._epoch, self._is_announced = epoch, is_announced
         self._has_searched = False
 
-    def is_in_use_elsewhere(self) -> Callable[[str], bool] | None:
-        """Returns a test for the runs of the commit that is on its way, or None if there is none."""
-        return self._open[0].runs.streams.__contains__ if len(self._open) > 1 else None
-
     def rules_out_policies(self, transaction: Transaction) -> bool:
         """Returns whether the worker can leave out the ready tasks that are subject to a queue policy."""
         queues = transaction.queues
@@ -141,8 +137,8 @@ class Lookahead:
         """
         if not transaction.connection.is_optimistic:
             return None
-        is_in_use = self.is_in_use_elsewhere()
-        free = (task for task in self._tasks if not is_in_use(task.stream)) if is_in_use else self._tasks
+        in_flight = transaction.runs.in_flight
+        free = (task for task in self._tasks if task.stream not in in_flight) if in_flight else self._tasks
         listed = list(islice(free, limit))
         picks = sorted({*unwritten, *listed})[:limit]
         if not (
@@ -151,7 +147,7 @@ class Lookahead:
         ):
             return None
         # The commit that is on its way claims tasks that would seem to have overtaken these.
-        if is_in_use is None and (listed or len(picks) == limit):
+        if in_flight is None and (listed or len(picks) == limit):
             last = min(listed[0], picks[-1]) if listed else picks[-1]
             epoch = self._tasks_epoch if last.order() <= self._horizon else -1
             # Among several workers, tasks of equal rank are claimed in no exact order.

@@ -326,11 +326,11 @@ class Poller(CommitHook):
         elif self.incoming:
             self._collect_incoming()
         # The runs of a commit that is on its way are not in the cache, so their results wait for it.
-        is_in_use = self._lookahead.is_in_use_elsewhere()
+        in_flight = transaction.runs.in_flight
         reports = self.reports[:]
-        if is_in_use is not None:
+        if in_flight is not None:
             sent = {id(each) for other in self._polls.values() for each in other.reports}
-            reports = [each for each in reports if not (id(each) in sent or is_in_use(each[0].stream))]
+            reports = [each for each in reports if not (id(each) in sent or each[0].stream in in_flight)]
         self._polls[transaction] = _Poll(reports)
         if reports:
             transaction.load([claim.stream for claim, _ in reports])
@@ -408,10 +408,7 @@ class Poller(CommitHook):
         return is_announced
 
     def _request_commit(self, *, is_last_act: bool = False) -> None:
-        """Has a thread of the pool commit the results.
-
-        It does so after the steps that are waiting to begin.
-        """
+        """Asks a thread of the pool to commit the results, once the waiting steps have begun."""
         if self._has_failed:
             self._wake_worker()
             return

@@ -261,7 +261,7 @@ class PipelinedConnection(PostgresConnection):
         self.shard = (self.shard + (self.key | 1)) % _SHARDS
 
     def commit(self, sender: bytes = b"") -> None:
-        """Commits, and then sends the transaction's `NOTIFY` messages. Raises `Stale` if it wrote nothing.
+        """Commits, and sends the transaction's `NOTIFY` messages. Raises `Stale` if an assumption is false.
 
         The messages' payload is `sender`, by which this process recognises and ignores its own.
         """

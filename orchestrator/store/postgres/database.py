@@ -44,6 +44,7 @@ _SHORTEST_STEP_IDLE_TIMEOUT_S = 3.0
 # A second commit can be prepared while the first is on its way. More would only make the batches smaller.
 _MAX_WRITERS = 2
 _MAX_READERS = 3
+# The longest wait in `wait_for_open_transactions`, since a step's transaction can stay open for long.
 _OPEN_WAIT_S = 1.0
 _LONGEST_REFRESH_INTERVAL_S = 0.25
 
