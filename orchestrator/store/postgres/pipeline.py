@@ -47,7 +47,7 @@ class Pipeline:
         self._decoder = Transformer()
         self._prepared_names: dict[bytes, bytes] = {}
         self._serial = itertools.count()
-        self._queued: list[tuple[bytes, Sequence[bytes | None], bool, QueryResult]] = []
+        self._queued: list[tuple[bytes, list[bytes | None], bool, QueryResult]] = []
         self._queued_bytes = 0
         # What each pending result is for: a `QueryResult`, a statement to prepare, or None for a sync.
         self._expected: list[QueryResult | bytes | None] = []
@@ -83,7 +83,8 @@ class Pipeline:
         if self._queued_bytes + size > _BURST_BYTES:
             self._flush()
         answer = QueryResult() if answer is None else answer
-        self._queued.append((sql, values, once, answer))
+        # psycopg 3.2 accepts no other sequence than a list.
+        self._queued.append((sql, list(values), once, answer))
         self._queued_bytes += size
         self._unanswered_bytes += size
         if size > _BURST_BYTES:
