@@ -260,9 +260,10 @@ def test_wait_times_out_and_says_why(app, shipment):
 
 def test_wait_sees_another_application_end_the_run(make_app, shipment):
     run = make_app().start(shipment, ORDER)
-    threading.Timer(0.1, make_app(shipment).drain).start()
+    (other := threading.Timer(0.1, make_app(shipment).drain)).start()
 
     assert run.wait(PATIENCE_S).status == "completed"
+    other.join()
 
 
 def test_a_delayed_start_waits(app, clock):
