@@ -13,7 +13,7 @@ from pydantic_core import to_json
 from orchestrator.app.runtime import Runtime
 from orchestrator.async_wrappers import awaitable
 from orchestrator.coordination import arguments
-from orchestrator.engine.cache import replay_records
+from orchestrator.engine.run_stream import replay_records
 from orchestrator.errors import LeaseLost, NotFound, short_repr
 from orchestrator.events.decoding import decode
 from orchestrator.events.envelope import RUN_PREFIX, Record

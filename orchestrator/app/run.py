@@ -12,8 +12,8 @@ from orchestrator.app.argument_checks import event_filter, name_or_none, point
 from orchestrator.app.runtime import Runtime
 from orchestrator.async_wrappers import Waiting, await_on, awaitable, block_on
 from orchestrator.durations import Duration, timeout_or_none
-from orchestrator.engine.cache import Stream, replay_records
 from orchestrator.engine.external_transaction import ExternalTransaction
+from orchestrator.engine.run_stream import Stream, replay_records
 from orchestrator.engine.transaction import Transaction
 from orchestrator.events.envelope import RUN_PREFIX, Event
 from orchestrator.history import replay

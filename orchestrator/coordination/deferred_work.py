@@ -8,8 +8,9 @@ claims that its steps own. Workers process those entries along with their timers
 from orchestrator.coordination import owned_resources, wake_ups
 from orchestrator.coordination.decisions import queries as decision_queries
 from orchestrator.coordination.decisions import writes as decision_writes
-from orchestrator.engine.cache import Stream, UnreadableRelative
+from orchestrator.engine.loaded_runs import UnreadableRelative
 from orchestrator.engine.projector import awaited_stream
+from orchestrator.engine.run_stream import Stream
 from orchestrator.engine.transaction import Transaction
 from orchestrator.events.decoding import Unreadable
 from orchestrator.events.envelope import DECISION_PREFIX, RUN_PREFIX

@@ -10,7 +10,8 @@ from orchestrator.coordination.decisions import writes as decision_writes
 from orchestrator.coordination.facts.rules import Origin
 from orchestrator.coordination.markers import rules as marker_rules
 from orchestrator.coordination.markers import writes as marker_writes
-from orchestrator.engine.cache import Stream, UnreadableRelative
+from orchestrator.engine.loaded_runs import UnreadableRelative
+from orchestrator.engine.run_stream import Stream
 from orchestrator.engine.transaction import Transaction
 from orchestrator.events.decoding import Unreadable
 from orchestrator.events.envelope import RUN_PREFIX

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from sqlalchemy import bindparam, select
 
-from orchestrator.engine.cache import Stream
 from orchestrator.engine.projector import awaited_stream, awaits_entry
+from orchestrator.engine.run_stream import Stream
 from orchestrator.engine.transaction import Transaction
 from orchestrator.events.envelope import DECISION_PREFIX
 from orchestrator.rules.waits import NotifyWaiter

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Literal
 
-from orchestrator.engine.cache import LoadedRuns
+from orchestrator.engine.loaded_runs import LoadedRuns
 from orchestrator.engine.non_run_streams import Registers
 from orchestrator.events.decoding import Unreadable
 from orchestrator.events.envelope import BREAKER_PREFIX, RUN_PREFIX

@@ -20,8 +20,10 @@ from sqlalchemy.util import await_
 
 from orchestrator import async_wrappers
 from orchestrator.backoff import Backoff, retry
-from orchestrator.engine.cache import LoadedRuns, ProcessCache, Stream, UnreadableRelative
+from orchestrator.engine.cache import ProcessCache
+from orchestrator.engine.loaded_runs import LoadedRuns, UnreadableRelative
 from orchestrator.engine.optimism import OptimismBackoff
+from orchestrator.engine.run_stream import Stream
 from orchestrator.engine.step_transaction import StepTransactions
 from orchestrator.engine.transaction import SettleOwnership, Transaction
 from orchestrator.errors import OrchestratorError, StoreError

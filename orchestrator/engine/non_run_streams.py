@@ -6,7 +6,7 @@ cache.
 
 from collections.abc import Callable, Collection
 
-from orchestrator.engine.cache import LoadedRuns
+from orchestrator.engine.loaded_runs import LoadedRuns
 from orchestrator.engine.projector import project_register
 from orchestrator.events.envelope import NewRecord, Record, new_record
 from orchestrator.events.types import Payload

@@ -11,7 +11,9 @@ from sqlmodel import Session
 
 from orchestrator.backoff import Backoff
 from orchestrator.clock import steady
-from orchestrator.engine.cache import LoadedRuns, ProcessCache, Stream
+from orchestrator.engine.cache import ProcessCache
+from orchestrator.engine.loaded_runs import LoadedRuns
+from orchestrator.engine.run_stream import Stream
 from orchestrator.engine.transaction import SettleOwnership, Transaction, run_transaction
 from orchestrator.errors import LeaseLost, StoreError, Unreachable
 from orchestrator.rules.checkpoints import StoreCheckpoint

@@ -11,10 +11,12 @@ from typing import Any, TypeVar
 
 from orchestrator.durations import micros
 from orchestrator.engine.backlog_assignment import BacklogAssigner
-from orchestrator.engine.cache import BYTES_PER_EVENT, LoadedRuns, ProcessCache, Stream
+from orchestrator.engine.cache import ProcessCache
 from orchestrator.engine.circuit_breakers import Breakers
+from orchestrator.engine.loaded_runs import LoadedRuns
 from orchestrator.engine.non_run_streams import Registers
 from orchestrator.engine.projector import project, status_of_state
+from orchestrator.engine.run_stream import BYTES_PER_EVENT, Stream
 from orchestrator.engine.transaction_queues import TransactionQueues
 from orchestrator.errors import Conflict
 from orchestrator.events.envelope import DECISION_PREFIX, PLAN_PREFIX, RUN_PREFIX, NewRecord, new_record

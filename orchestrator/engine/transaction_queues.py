@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from orchestrator.engine.cache import LoadedRuns
+from orchestrator.engine.loaded_runs import LoadedRuns
 from orchestrator.engine.running_task_cache import TaskCache
 from orchestrator.queries.index_scan_bounds import IndexFloors
 from orchestrator.queries.queue_snapshot import (

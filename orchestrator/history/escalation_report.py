@@ -12,7 +12,7 @@ from orchestrator.coordination.decisions.rules import ALLOWED_RESOLUTIONS
 from orchestrator.coordination.decisions.state import DecisionState
 from orchestrator.coordination.decisions.status import Remark
 from orchestrator.durations import to_datetime
-from orchestrator.engine.cache import Stream, apply_record
+from orchestrator.engine.run_stream import Stream, apply_record
 from orchestrator.events import types as events
 from orchestrator.events.decoding import decode
 from orchestrator.events.descriptions import (

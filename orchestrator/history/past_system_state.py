@@ -9,7 +9,7 @@ from heapq import nsmallest
 from itertools import chain, takewhile
 
 from orchestrator.durations import to_datetime
-from orchestrator.engine.cache import replay_records
+from orchestrator.engine.run_stream import replay_records
 from orchestrator.events.decoding import decode
 from orchestrator.events.envelope import QUEUE_PREFIX, WORKER_PREFIX, Record
 from orchestrator.events.snapshots import RunSnapshot

@@ -6,8 +6,8 @@ from itertools import takewhile
 from typing import Any, NamedTuple
 
 from orchestrator.durations import to_datetime
-from orchestrator.engine.cache import Stream, apply_record, replay_records
 from orchestrator.engine.projector import status_of_state
+from orchestrator.engine.run_stream import Stream, apply_record, replay_records
 from orchestrator.errors import NotFound
 from orchestrator.events.decoding import decode
 from orchestrator.events.envelope import RUN_PREFIX, Event, Record, to_event

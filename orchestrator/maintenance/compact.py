@@ -20,8 +20,8 @@ from pydantic_core import to_json
 
 from orchestrator.clock import steady
 from orchestrator.durations import Duration, seconds
-from orchestrator.engine.cache import replay_records
 from orchestrator.engine.projector import project_compaction
+from orchestrator.engine.run_stream import replay_records
 from orchestrator.errors import DefinitionError, InvalidInput, OrchestratorError
 from orchestrator.events.decoding import Unreadable, decode
 from orchestrator.events.envelope import ARCHIVE_STREAM, Record, new_record

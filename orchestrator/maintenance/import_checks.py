@@ -27,7 +27,7 @@ from orchestrator.coordination.decisions.status import status_of
 from orchestrator.coordination.markers import rules as marker_rules
 from orchestrator.durations import MAX_SECONDS, to_us
 from orchestrator.engine import projector
-from orchestrator.engine.cache import Stream, apply_record
+from orchestrator.engine.run_stream import Stream, apply_record
 from orchestrator.errors import OrchestratorError
 from orchestrator.events import decisions, envelope, facts_and_markers, hash_chain, types
 from orchestrator.events.decisions import DecisionOpening

@@ -17,7 +17,7 @@ from orchestrator.coordination.decisions.queries import replay
 from orchestrator.coordination.decisions.writes import decision_row
 from orchestrator.coordination.markers import rules as marker_rules
 from orchestrator.engine import projector
-from orchestrator.engine.cache import replay_records
+from orchestrator.engine.run_stream import replay_records
 from orchestrator.errors import InvalidInput
 from orchestrator.events import envelope
 from orchestrator.events.decoding import Unreadable, decode, from_newer_release, misplaced

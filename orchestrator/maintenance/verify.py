@@ -9,7 +9,7 @@ from functools import partial
 from hashlib import sha256
 from typing import NamedTuple, cast
 
-from orchestrator.engine.cache import apply_record, replay_records
+from orchestrator.engine.run_stream import apply_record, replay_records
 from orchestrator.errors import InvalidInput
 from orchestrator.events.decoding import Unreadable, decode
 from orchestrator.events.envelope import ARCHIVE_STREAM, Record

@@ -16,7 +16,7 @@ from itertools import islice
 from typing import Literal, NamedTuple
 
 from orchestrator.durations import micros
-from orchestrator.engine.cache import Stream
+from orchestrator.engine.run_stream import Stream
 from orchestrator.engine.transaction import Transaction
 from orchestrator.events.plan import TaskPolicy
 from orchestrator.queries import ready_tasks

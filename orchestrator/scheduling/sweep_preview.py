@@ -5,7 +5,7 @@ Usually it has none. Asking at the end of a commit then saves the round trips th
 
 from collections.abc import Collection
 
-from orchestrator.engine.cache import Stream
+from orchestrator.engine.run_stream import Stream
 from orchestrator.engine.transaction import Transaction
 from orchestrator.queries import timers
 from orchestrator.rules.tasks import holds_claim, must_stop

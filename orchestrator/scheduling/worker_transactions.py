@@ -11,8 +11,8 @@ from orchestrator.clock import steady
 from orchestrator.coordination import deferred_work
 from orchestrator.coordination.facts import writes as fact_writes
 from orchestrator.durations import micros
-from orchestrator.engine.cache import Stream
 from orchestrator.engine.projector import awaited_stream
+from orchestrator.engine.run_stream import Stream
 from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import Conflict, LeaseLost
 from orchestrator.events.decoding import Unreadable

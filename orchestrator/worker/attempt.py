@@ -21,7 +21,7 @@ from orchestrator import current_attempt
 from orchestrator.async_wrappers import task_or_thread
 from orchestrator.clock import steady
 from orchestrator.durations import micros
-from orchestrator.engine.cache import status_at
+from orchestrator.engine.run_stream import status_at
 from orchestrator.engine.step_transaction import HeldByFrozen
 from orchestrator.errors import DefinitionError, Permanent
 from orchestrator.events.types import DeferralScope, Failure

@@ -334,7 +334,7 @@ def test_a_release_that_cannot_read_a_child_leaves_its_parent_alone(make_app, mo
         return decode(record, **how)
 
     with monkeypatch.context() as patched:
-        patched.setattr("orchestrator.engine.cache.decode", older)
+        patched.setattr("orchestrator.engine.run_stream.decode", older)
         with pytest.raises(StoreError, match="relative"):
             make_app().get(run.id).cancel()
         clock.tick(60)
