@@ -1,6 +1,5 @@
 """This module retries an operation, with growing pauses, until it succeeds or a deadline passes."""
 
-import math
 import random
 import time
 from collections.abc import Callable
@@ -20,9 +19,6 @@ class Backoff:
     A pause is `growth` times the time spent so far, kept between `shortest_s` and `longest_s`. It is then
     varied by up to half, so that competing callers do not retry together. Use `retry` for a plain loop,
     and this class for a loop that must do more between its tries, or that is async.
-
-    With `first_s`, the first pause is only that long, and each next one is half as long again, until the
-    pauses reach their usual length. That suits a lock which is mostly held very briefly.
     """
 
     def __init__(
@@ -32,12 +28,10 @@ class Backoff:
         shortest_s: float = 0.001,
         longest_s: float = 1,
         growth: float = 0.5,
-        first_s: float = math.inf,
     ) -> None:
         self._began = steady()
         self._deadline = self._began + timeout_s
         self._shortest_s, self._longest_s, self._growth = shortest_s, longest_s, growth
-        self._ramp_s = first_s
 
     @property
     def waited_s(self) -> float:
@@ -52,8 +46,7 @@ class Backoff:
         self._deadline = min(self._deadline, steady() + seconds)
 
     def next_pause_s(self) -> float:
-        pause_s = min(max(self.waited_s * self._growth, self._shortest_s), self._longest_s, self._ramp_s)
-        self._ramp_s *= 1.5
+        pause_s = min(max(self.waited_s * self._growth, self._shortest_s), self._longest_s)
         return pause_s * (0.5 + _jitter.random())
 
     def pause(self) -> None:

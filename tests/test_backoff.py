@@ -5,15 +5,14 @@ import pytest
 from orchestrator import backoff
 
 
-def test_pauses_ramp_up_from_the_first_and_then_follow_the_time_waited(monkeypatch):
+def test_pauses_follow_the_time_waited_within_their_bounds(monkeypatch):
     pauses = []
     monkeypatch.setattr(backoff, "steady", lambda: sum(pauses))
     monkeypatch.setattr(backoff._jitter, "random", lambda: 0.5)
-    waiting = backoff.Backoff(1, first_s=0.000_2, shortest_s=0.002, longest_s=0.03, growth=1 / 12)
+    waiting = backoff.Backoff(1, shortest_s=0.002, longest_s=0.03, growth=1 / 12)
     while not waiting.has_expired:
         pauses.append(waiting.next_pause_s())
 
-    assert pauses[:3] == pytest.approx([0.000_2, 0.000_3, 0.000_45])
-    assert pauses[6:12] == [0.002] * 6
+    assert pauses[:12] == [0.002] * 12
     assert pauses[30] == pytest.approx(sum(pauses[:30]) / 12)
     assert pauses[-1] == 0.03

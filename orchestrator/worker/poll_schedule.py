@@ -6,8 +6,14 @@ from orchestrator.clock import steady
 from orchestrator.durations import micros
 from orchestrator.store.heartbeats import RENEWALS_PER_LEASE
 
-# While the log keeps changing, a worker checks for due timers and cancelled tasks this often.
-_SWEEP_EVERY_S = 0.02
+# While the log keeps changing, a worker checks for due timers and cancelled tasks at intervals in this range.
+_SWEEP_INTERVALS_S = 0.02, 0.1
+# While other processes keep writing, a worker with a free slot searches at intervals in this range.
+_SEARCH_INTERVALS_S = 0.0, 0.1
+# A check that comes more than this long after it was allowed shows that the changes have paused.
+_QUIET_S = 0.075
+# This lets an interval grow from zero, and return to it.
+_STEP_S = 0.002
 _PROGRESS_EVERY_S = 0.25
 # A transaction that waits longer than this for the database suggests an outage.
 _OUTAGE_S = 0.5
@@ -15,6 +21,37 @@ _LONGEST_GRACE_S = 3.0
 # The range of the pause after finding a run that another transaction has locked.
 _SHORTEST_CONTENTION_PAUSE_S = 0.001
 _LONGEST_CONTENTION_PAUSE_S = 0.05
+
+
+class _Throttle:
+    """A `_Throttle` spaces out a check that keeps finding nothing, although the log keeps changing.
+
+    Otherwise every commit would cost some work in every worker, and each new worker would slow the others.
+    The interval doubles after a needless check and halves after a useful one, so about half are useful.
+    """
+
+    def __init__(self, shortest_s: float, longest_s: float) -> None:
+        self._shortest_s = self._interval_s = shortest_s
+        self._longest_s = longest_s
+        self._checked_at = -math.inf
+
+    def pause_s(self, *, is_needed: bool = False) -> float:
+        """Returns how long it is until the next check is allowed. One that `is_needed` waits the least."""
+        interval_s = self._shortest_s if is_needed else self._interval_s
+        return max(self._checked_at + interval_s - steady(), 0) if interval_s else 0
+
+    def on_check(self, *, was_needed: bool) -> None:
+        now = steady()
+        if now > self._checked_at + self._interval_s + _QUIET_S:
+            self.reset()
+        elif was_needed:
+            self._interval_s = max(self._interval_s / 2 - _STEP_S, self._shortest_s)
+        else:
+            self._interval_s = min(self._interval_s * 2 + _STEP_S, self._longest_s)
+        self._checked_at = now
+
+    def reset(self) -> None:
+        self._interval_s = self._shortest_s
 
 
 class PollSchedule:
@@ -43,8 +80,11 @@ class PollSchedule:
         self.has_unswept_changes = True
         # A preview would not do for the next sweep.
         self.needs_full_sweep = True
-        self._sweep_after = 0.0
-        self._is_sweep_postponed = False
+        self.sweeps = _Throttle(*_SWEEP_INTERVALS_S)
+        # This delays only the searches that other processes' commits prompt.
+        self.searches = _Throttle(*_SEARCH_INTERVALS_S)
+        # After an outage: until when the next sweep is postponed.
+        self._postponed_until: float | None = None
         self._contention_pause_s = self._contention_pause_until = 0.0
 
     def contention_pause_s(self) -> float:
@@ -58,10 +98,13 @@ class PollSchedule:
         return self._heartbeat_us is None or abs(now_us - self._heartbeat_us) >= self._heartbeat_every_us
 
     def sweep_is_due(self, now_us: int) -> bool:
-        return steady() >= self._sweep_after if self.has_unswept_changes else self.timer_is_due(now_us)
+        if not self.has_unswept_changes:
+            return self.timer_is_due(now_us)
+        is_needed = self.needs_full_sweep or self.timer_is_due(now_us)
+        return not (self.sweeps.pause_s(is_needed=is_needed) or self.sweep_is_postponed())
 
     def sweep_is_postponed(self) -> bool:
-        return self._is_sweep_postponed and steady() < self._sweep_after
+        return self._postponed_until is not None and steady() < self._postponed_until
 
     def timer_is_due(self, now_us: int) -> bool:
         return self._next_timer_us is not None and now_us >= self._next_timer_us
@@ -86,9 +129,9 @@ class PollSchedule:
 
         That check expires leases, so other workers first get time to renew theirs. It is postponed only once.
         """
-        if waited_s > _OUTAGE_S and not self._is_sweep_postponed:
-            self._is_sweep_postponed = self.has_unswept_changes = True
-            self._sweep_after = steady() + min(max(waited_s / 2, _OUTAGE_S), _LONGEST_GRACE_S)
+        if waited_s > _OUTAGE_S and self._postponed_until is None:
+            self.has_unswept_changes = True
+            self._postponed_until = steady() + min(max(waited_s / 2, _OUTAGE_S), _LONGEST_GRACE_S)
 
     def on_log_changed(self) -> None:
         self.has_unswept_changes = True
@@ -100,9 +143,10 @@ class PollSchedule:
     def on_heartbeat(self, at_us: int) -> None:
         self._heartbeat_us, self._heartbeat_at = at_us, steady()
 
-    def on_sweep(self, next_timer_us: int | None) -> None:
-        self.has_unswept_changes = self.needs_full_sweep = self._is_sweep_postponed = False
-        self._next_timer_us, self._sweep_after = next_timer_us, steady() + _SWEEP_EVERY_S
+    def on_sweep(self, next_timer_us: int | None, *, is_preview: bool) -> None:
+        self.sweeps.on_check(was_needed=not is_preview)
+        self.has_unswept_changes = self.needs_full_sweep = False
+        self._next_timer_us, self._postponed_until = next_timer_us, None
 
     def on_claim(self, retry_us: int | None, *, searched: bool) -> None:
         """Notes `retry_us`, the time at which a task that is being held back may become claimable.

@@ -213,7 +213,8 @@ class Poller(CommitHook):
         self._is_commit_requested = False
         # The last commit has failed, so the worker's own thread must make the next, and retry it.
         self._has_failed = False
-        self._is_in_long_pause = False
+        # The worker's own thread must be woken after the next commit, or after one that leaves a slot free.
+        self._is_in_long_pause = self._has_stretched_pause = False
         # For the worker of `app.run`: its run's version after the last transaction that read the run.
         self._run_version = 0
 
@@ -253,7 +254,7 @@ class Poller(CommitHook):
             return True
         schedule, database = self._schedule, self._engine.database
         if database.epoch_of(self.topics) != self._epoch:
-            if self._free_slots():
+            if self._free_slots() and not schedule.searches.pause_s():
                 return True
             if self._epoch is None or database.epoch_of(self._sweep_topics) != self._sweep_epoch:
                 schedule.on_log_changed()
@@ -267,10 +268,12 @@ class Poller(CommitHook):
         # This is set first, so that a commit which ends meanwhile either is seen here or wakes the worker.
         self._is_in_long_pause = True
         schedule, now_us = self._schedule, self._now_us()
-        # While a commit waits for the database, there is nothing to do until it ends.
-        is_held_up = not self._engine.is_idle and steady() - self.committed_at > _HELD_UP_S
-        if is_held_up:
-            longest_s = max(longest_s, _HELD_UP_PAUSE_S)
+        longest_s = schedule.searches.pause_s() or longest_s
+        # While a commit is under way, there is nothing to do until it ends.
+        self._has_stretched_pause = longest_s < _BUSY_PAUSE_S and not self._engine.is_idle
+        if not self._engine.is_idle:
+            is_held_up = steady() - self.committed_at > _HELD_UP_S
+            longest_s = max(longest_s, _HELD_UP_PAUSE_S) if is_held_up else _BUSY_PAUSE_S
         elif self._is_busy():
             longest_s = min(longest_s, _BUSY_PAUSE_S)
         if not self._free_slots():
@@ -365,7 +368,11 @@ class Poller(CommitHook):
         self.isolation.is_claiming = bool(self._polls)
         if self.state != "working":
             self.finish_if_drained()
-        if self.state == "finished" or self._is_in_long_pause:
+        if (
+            self.state == "finished"
+            or self._is_in_long_pause
+            or (self._has_stretched_pause and self._free_slots())
+        ):
             self._wake_worker()
 
     def after_rollback(self, transaction: Transaction) -> None:
@@ -519,18 +526,22 @@ class Poller(CommitHook):
         schedule, self._has_failed = self._schedule, False
         if (preview := current.preview) is not None:
             if preview.finds_nothing():
-                schedule.on_sweep(preview.next_due_us)
+                schedule.on_sweep(preview.next_due_us, is_preview=True)
             else:
                 schedule.on_sweep_needed()
-        if self.claimant.only_run is None:
-            schedule.search_due |= self._lookahead.may_have_tasks(has_searched=current.has_searched)
-        if current.request is not None and current.result is not None:
-            self._apply_result(current.request, current.result, transaction)
+        serves_all_runs = self.claimant.only_run is None
+        has_more = serves_all_runs and self._lookahead.may_have_tasks(has_searched=current.has_searched)
+        schedule.search_due |= has_more
+        if (request := current.request) is not None and (result := current.result) is not None:
+            if serves_all_runs and request.slots and not request.reports and (result.claimed or not has_more):
+                schedule.searches.on_check(was_needed=bool(result.claimed))
+            self._apply_result(request, result, transaction)
         self.committed_at = steady()
         schedule.on_database_wait(self.committed_at - transaction.asked_at)
         if events := self._relevant_events(transaction):
             if transaction.needs_sweep:
                 schedule.on_log_changed()
+                schedule.sweeps.reset()
             schedule.search_due |= events != current.events_seen
             if self.claimant.only_run is not None and (run := transaction.peek(self.claimant.only_run)):
                 self._run_version = run.state.version
@@ -550,7 +561,7 @@ class Poller(CommitHook):
         schedule.search_due |= is_contended or len(result.claimed) >= request.slots
         schedule.on_contention(is_contended)
         if request.fire_timers:
-            schedule.on_sweep(result.next_due_us)
+            schedule.on_sweep(result.next_due_us, is_preview=False)
         if request.slots and (transaction.next_poll_us or schedule.next_claim_us):
             schedule.on_claim(transaction.next_poll_us, searched=request.search)
         if request.heartbeat is not None:

@@ -165,15 +165,15 @@ class DirectConnection(SqliteConnection):
 class WriteConnection(DirectConnection):
     """A write connection runs one transaction after another, and locks the file only when it must.
 
-    An optimistic transaction therefore decides before it has the lock. `lock_file` must begin the SQLite
-    transaction, and return the database's change counter.
+    An optimistic transaction therefore decides before it has the lock, and takes none if it writes nothing.
+    `begin_with` must run the given `BEGIN` statement, and return the database's change counter.
     """
 
     can_check_assumptions = True
 
-    def __init__(self, raw: sqlite3.Connection, lock_file: Callable[["WriteConnection"], int]) -> None:
+    def __init__(self, raw: sqlite3.Connection, begin_with: Callable[["WriteConnection", str], int]) -> None:
         super().__init__(raw)
-        self._lock_file = lock_file
+        self._begin_with = begin_with
         self._epoch = 0
         # The clock's offset as last read. Unlike `clock_offset_us`, it outlasts other processes' commits.
         self._last_offset_us: int | None = None
@@ -187,7 +187,7 @@ class WriteConnection(DirectConnection):
     def commit(self) -> None:
         """Commits, and then runs the queries of `read_after_commit`, which need no lock."""
         if self._assumptions:
-            self.check_assumptions()
+            self._check_assumptions("BEGIN")
         if self.has_begun:
             self.raw.execute("COMMIT")
         if self._reads_after_commit:
@@ -232,10 +232,13 @@ class WriteConnection(DirectConnection):
         return time_us
 
     def check_assumptions(self) -> None:
+        self._check_assumptions("BEGIN IMMEDIATE")
+
+    def _check_assumptions(self, begin: str) -> None:
         assumptions, self._assumptions = self._assumptions, None
         if not self.has_begun:
             began = steady()
-            self._epoch, self.has_begun = self._lock_file(self), True
+            self._epoch, self.has_begun = self._begin_with(self, begin), True
             if self._has_unchecked_estimate:
                 assumed_us, waited_us = self._last_offset_us, micros(steady() - began)
                 if self.clock_offset_us != assumed_us:
@@ -335,11 +338,9 @@ def retry_while_busy(function: Callable[..., T], *arguments: Any) -> T:
         try:
             return function(*arguments)
         except sqlite3.OperationalError as error:
-            # The pauses grow, since a long wait means many competing writers, whose tries would otherwise
-            # take the CPU from the lock's holder.
-            backoff = backoff or Backoff(
-                LOCK_WAIT_S, first_s=0.000_2, shortest_s=0.002, longest_s=0.03, growth=1 / 12
-            )
+            # The pauses grow quickly, since a long wait means many competing writers, whose tries would
+            # otherwise take the CPU from the lock's holder.
+            backoff = backoff or Backoff(LOCK_WAIT_S, shortest_s=0.000_5, longest_s=0.04)
             if not is_busy(error) or backoff.has_expired:
                 raise
         backoff.pause()

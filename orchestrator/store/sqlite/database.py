@@ -265,10 +265,10 @@ class SqliteDatabase(Database):
                     prepare_writer(writer)
                     checkpoint(writer, self.path)
 
-    def _lock_file(self, writer: WriteConnection) -> int:
-        """Begins a transaction that holds the file's write lock, and returns the change counter `epoch`."""
-        retry_while_busy(writer.raw.execute, "BEGIN IMMEDIATE")
-        self._detect_other_commits(writer)
+    def _begin_with(self, writer: WriteConnection, statement: str) -> int:
+        """Begins a transaction with this statement, and returns the change counter `epoch`."""
+        retry_while_busy(writer.raw.execute, statement)
+        retry_while_busy(self._detect_other_commits, writer)
         return self._epoch
 
     def _detect_other_commits(self, writer: DirectConnection) -> None:
@@ -291,7 +291,7 @@ class SqliteDatabase(Database):
             writer.raw.close()
             raise
         self._checked_at = 0.0
-        return WriteConnection(writer.raw, self._lock_file)
+        return WriteConnection(writer.raw, self._begin_with)
 
     def _open(self) -> DirectConnection:
         create = self.access == "create"

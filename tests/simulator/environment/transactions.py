@@ -74,7 +74,7 @@ class Line(WriteConnection):
         if commit and self.appended:
             self._world.disk.note_commit(self)
 
-    def _begin(self, _):
+    def _begin(self, _connection, _statement):
         if self.is_optimistic:
             self._round_trip()
         return self._refresh_epoch()
