@@ -59,11 +59,12 @@ from orchestrator.value_size import SizeEstimator, TooDeep
 
 T = TypeVar("T")
 
-# How many new runs a transaction keeps in memory at once. With more, Python's garbage collector would come to
+# A batch of up to this many new runs stays in the process's cache, so its workers need not read the runs
+# back. On PostgreSQL, a larger batch gets a transaction of its own.
+_MAX_CACHED_STARTS = 2_048
+# How many runs of a larger batch are in memory at once. With more, Python's garbage collector would come to
 # treat them as long-lived, and spend much time on them.
 _CHUNK = 256
-# On PostgreSQL, a larger batch of starts gets a transaction of its own.
-_MAX_IN_GROUP_COMMIT = 2_048
 # Python needs about this much memory for each number, string or container in a value.
 _BYTES_PER_ELEMENT = 32
 # How long a start in the group commit waits for a lock. That is enough for a second try, which rescues a
@@ -129,9 +130,7 @@ class PreparedStarts(NamedTuple):
     def _commit(self, session: object) -> list[str]:
         runtime, graph = self.runtime, self.program.graph
         # In the group commit, a long batch would keep this process's workers from renewing their leases.
-        if session is None and not (
-            len(self.new) > _MAX_IN_GROUP_COMMIT and runtime.database.has_many_writers
-        ):
+        if session is None and not (len(self.new) > _MAX_CACHED_STARTS and runtime.database.has_many_writers):
             # A start that waits for another start of the same id would hold them up too, so after a short
             # wait it gets its own transaction.
             with suppress(Busy):
@@ -162,10 +161,11 @@ class PreparedStarts(NamedTuple):
 
     def _execute(self, transaction: Transaction, *, lock_queues: bool = True) -> None:
         graph, actor = self.program.graph, self.runtime.actor
-        for offset in range(0, len(self.new), _CHUNK):
+        size = _CHUNK if len(self.new) > _MAX_CACHED_STARTS else _MAX_CACHED_STARTS
+        for offset in range(0, len(self.new), size):
             if offset:
                 transaction.unload()
-            chunk = self.new[offset : offset + _CHUNK]
+            chunk = self.new[offset : offset + size]
             # Starting a run that exists changes nothing, so it needs no lock.
             if may_exist := [run.stream for run in chunk if run.may_exist]:
                 transaction.runs.load_unless_new(may_exist)

@@ -116,6 +116,31 @@ def test_a_command_costs_the_same_late_in_a_long_run(make_app):
     assert cost() < early * 1.1
 
 
+def test_a_worker_does_not_read_back_a_batch_that_its_process_has_started(app):
+    saga = saga_of(lambda ctx: None)
+    with app.worker():
+        app.start(saga).wait(PATIENCE_S)
+        seen = statements(app)
+        app.start_many(saga, range(1_000))[-1].wait(PATIENCE_S)
+
+    assert sum(sql.count('":0') for sql in seen if "json_each" in sql) < 100
+
+
+def test_an_idle_worker_seldom_looks_at_or_locks_a_file_that_others_keep_writing(make_app):
+    idle, busy, saga = make_app(), make_app(), saga_of(lambda ctx: None)
+    busy.start(saga)
+    with idle.worker(lease=600):
+        eventually(idle.workers)
+        time.sleep(0.1)
+        seen, began = statements(idle), time.monotonic()
+        while time.monotonic() - began < 1:
+            busy.start(saga)
+        polls, locks, seconds = seen.count("COMMIT"), seen.count("BEGIN IMMEDIATE"), time.monotonic() - began
+
+    assert 0 < polls < 20 + 25 * seconds
+    assert locks < 3
+
+
 def test_a_caller_whose_run_sleeps_does_not_poll(app):
     seen = statements(app)
 
