@@ -76,8 +76,6 @@ class Lookahead:
         # just raised it.
         self._epoch = 0
         self._is_announced = False
-        # The worker's transactions that have not ended.
-        self._open: list[Transaction] = []
         self._refresh: _Refresh | None = None
         self._event_reads: dict[Transaction, tuple[dict[str, int], QueryResult]] = {}
         self._is_alone = False
@@ -113,9 +111,8 @@ class Lookahead:
 
     # During a transaction
 
-    def begin(self, transaction: Transaction, epoch: int, *, is_announced: bool) -> None:
+    def begin(self, epoch: int, *, is_announced: bool) -> None:
         """Notes a new transaction of the process. `epoch` rises when other processes may have added tasks."""
-        self._open.append(transaction)
         self._epoch, self._is_announced = epoch, is_announced
         self._has_searched = False
 
@@ -207,7 +204,6 @@ class Lookahead:
 
     def after_commit(self, transaction: Transaction) -> None:
         """Takes in what the transaction has read ahead, and the tasks that it has left ready."""
-        self._open.remove(transaction)
         if transaction in self._event_reads:
             heads, rows = self._event_reads.pop(transaction)
             transaction.cache.catch_up(heads, rows if rows.done else [])
@@ -220,13 +216,11 @@ class Lookahead:
             self._has_policy_lanes, self._held_back = True, None
 
     def after_rollback(self, transaction: Transaction) -> None:
-        if transaction in self._open:
-            self._open.remove(transaction)
         self._event_reads.pop(transaction, None)
         self._held_back = None
         self.forget()
 
-    def may_have_tasks(self, *, has_searched: bool) -> bool:
+    def may_have_tasks(self, *, has_searched: bool, is_only_poll: bool) -> bool:
         """Returns whether a worker that has free slots should poll again, without waiting for any change.
 
         `has_searched` says whether its last poll has searched the database, and so has found all it could.
@@ -234,7 +228,7 @@ class Lookahead:
         if self._settings is None:
             return not has_searched
         # An overlapping commit may have taken note of a change after the lanes were read.
-        is_incomplete = self._horizon != _AFTER_ALL or (self._lanes_epoch != self._epoch and not self._open)
+        is_incomplete = self._horizon != _AFTER_ALL or (self._lanes_epoch != self._epoch and is_only_poll)
         return (not has_searched and (bool(self._tasks) or is_incomplete)) or self._is_policy_search_due()
 
     def _is_policy_search_due(self) -> bool:

@@ -321,7 +321,7 @@ class Poller(CommitHook):
             transaction.epoch != self._database_epoch or self._epoch is None
         ) and self._note_changes()
         self._database_epoch = transaction.epoch
-        self._lookahead.begin(transaction, self._epoch or 0, is_announced=is_announced)
+        self._lookahead.begin(self._epoch or 0, is_announced=is_announced)
         # While callers commit one after another, a few results wait for more, which is cheaper for all.
         are_few = 0 < 2 * len(self.incoming) < self._settings.concurrency
         if transaction.has_callers and are_few and self._commits_skipped < _MAX_COMMITS_SKIPPED:
@@ -530,7 +530,9 @@ class Poller(CommitHook):
             else:
                 schedule.on_sweep_needed()
         serves_all_runs = self.claimant.only_run is None
-        has_more = serves_all_runs and self._lookahead.may_have_tasks(has_searched=current.has_searched)
+        has_more = serves_all_runs and self._lookahead.may_have_tasks(
+            has_searched=current.has_searched, is_only_poll=len(self._polls) == 1
+        )
         schedule.search_due |= has_more
         if (request := current.request) is not None and (result := current.result) is not None:
             if serves_all_runs and request.slots and not request.reports and (result.claimed or not has_more):
