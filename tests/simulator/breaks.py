@@ -75,7 +75,7 @@ def no_fencing():
     return patch.object(claims, "holds_claim", lambda task, fence: task.phase == "running")
 
 
-@breaks("rule 3", 4)
+@breaks("rule 3", 52)
 def no_renewal():
     """Workers do not renew their leases."""
     return patch.object(poll, "_renew", lambda *_: None)
@@ -198,13 +198,13 @@ def start_in_every_pass():
     return patch.object(StepCalls, "nested_request", lambda *_, **__: nullcontext())
 
 
-@breaks("rule 17", 117)
+@breaks("rule 17", 320)
 def difference_ignored():
     """A pass goes on although it differs from the record."""
     return patch.object(CallRecord, "_fail_differs", lambda *_: None)
 
 
-@breaks("rule 18", 30)
+@breaks("rule 18", 50)
 def progress_not_counted():
     """Attempts count from the task's start."""
     return patch.object(checkpoints, "note_progress", lambda *_: None)
@@ -222,7 +222,7 @@ def losers_run_on():
     return patch.object(dropped_children, "drop", lambda *_: [])
 
 
-@breaks("rule 21", 33)
+@breaks("rule 21", 83)
 def late_error_ignored():
     """An error or a wait from a lost claim is not recorded."""
     return patch.object(late_results, "end_without_result", lambda *_: [])
