@@ -55,12 +55,12 @@ def on_postgres(folder: Path, broker: str, synced_broker: str) -> list[Heat]:
 
 
 def across_a_network() -> list[Heat]:
-    """The peers gain from more threads here. Temporal's development server uses no PostgreSQL."""
+    """The peers gain from more threads here, and Absurd from separate starts. Temporal uses no PostgreSQL."""
     absurd, dbos = Entry("peers.absurd", 400, (10,)), Entry("peers.dbos", 300, (16,), "one_by_one")
     peers = {"Absurd": absurd, "DBOS": dbos}
     singly = peers | {"Absurd": absurd._replace(measure="one_by_one")}
     return [
-        Heat(BULK, "in_bulk", ours(3_000), peers, 8),
+        Heat(BULK, "in_bulk", ours(3_000), singly, 8),
         Heat(SINGLY, "one_by_one", ours(600), peers, 2),
         Heat(ASYNC, "from_async_callers", ours(2_560), singly, 6),
         Heat(LATENCY, "latency", ours(150), _own(50, **peers), 0.6),
