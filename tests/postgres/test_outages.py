@@ -19,7 +19,7 @@ CRASH = getattr(signal, "SIGQUIT", None)
 
 
 def listeners(postgres):
-    return len(postgres.sql("SELECT FROM pg_stat_activity WHERE query LIKE 'LISTEN orchestrator_work%'"))
+    return len(postgres.sql("SELECT FROM pg_stat_activity WHERE query ~ '^LISTEN orchestrator_(work|ready)'"))
 
 
 @pytest.mark.parametrize("how", [None, CRASH])

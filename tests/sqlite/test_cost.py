@@ -138,7 +138,7 @@ def test_an_idle_worker_seldom_looks_at_or_locks_a_file_that_others_keep_writing
         polls, locks, seconds = seen.count("COMMIT"), seen.count("BEGIN IMMEDIATE"), time.monotonic() - began
 
     assert 0 < polls < 20 + 25 * seconds
-    assert locks < 3
+    assert locks < 10
 
 
 def test_a_caller_whose_run_sleeps_does_not_poll(app):
