@@ -72,13 +72,10 @@ ONLY_LANE = TASKS.c.lane >= bindparam("lane"), TASKS.c.lane <= bindparam("lane")
 _RANK, _ORIGIN = bindparam("rank", type_=BigInteger), bindparam("origin", type_=BigInteger)
 
 # The front of all lanes together, and the front, the back and the length of one lane.
-_FRONT_OF_ALL = Query(
-    ReadyTask,
-    in_phase(
-        TASK_ROWS.where(tuple_(TASKS.c.rank, TASKS.c.origin) > tuple_(_RANK, _ORIGIN)).order_by(*ORDER),
-        "ready",
-    ),
+_front_of_all = in_phase(
+    TASK_ROWS.where(tuple_(TASKS.c.rank, TASKS.c.origin) > tuple_(_RANK, _ORIGIN)).order_by(*ORDER), "ready"
 )
+_FRONT_OF_ALL = Query(ReadyTask, _front_of_all)
 _front_of_lane = TASK_ROWS.where(
     tuple_(TASKS.c.lane, TASKS.c.rank, TASKS.c.origin) > tuple_(bindparam("lane"), _RANK, _ORIGIN),
     TASKS.c.lane <= bindparam("lane"),
@@ -115,7 +112,7 @@ LANES = Statement(select(_lanes.c.value).where(_lanes.c.value.is_not(None)))
 # Locks the runs of the first tasks in some lanes, and passes over the runs that are locked already. It looks
 # at a limited number of tasks, since a locked run or another lane may have any number. Locking the task's own
 # row makes PostgreSQL check that the task is still ready.
-_first = in_phase(TASK_ROWS.order_by(*ORDER).limit(bindparam("depth")), "ready").subquery("first")
+_first = _front_of_all.limit(bindparam("depth")).subquery("first")
 _same_task = TASKS.alias("same")
 _run_lock, _task_lock = (
     query.with_for_update(key_share=True, skip_locked=True).correlate(_first).exists()
@@ -135,9 +132,7 @@ _LOCK_FIRST = Query(
     .limit(bindparam("limit")),
 )
 _LOCK_DEPTH = 2_048
-_BEYOND_DEPTH = Statement(
-    in_phase(select(TASKS.c.rank).order_by(*ORDER).offset(bindparam("depth")).limit(1), "ready")
-)
+_BEYOND_DEPTH = Statement(_front_of_all.offset(bindparam("depth")).limit(1))
 
 # These find a row if a ready task comes before a given point: any task, or one outside some lanes.
 _is_before = select(
@@ -254,24 +249,24 @@ def best(
 
 
 def lock_best(
-    connection: Connection, wants: LaneFilter, limit: int, lanes: Sequence[str]
+    connection: Connection, wants: LaneFilter, limit: int, lanes: Sequence[str], after: IndexPosition
 ) -> tuple[list[ReadyTask], bool] | None:
-    """Finds the next `limit` tasks and locks their runs, while other workers do the same.
+    """Finds the next `limit` tasks from `after` on, and locks their runs, while other workers do the same.
 
     This takes one round trip if those tasks are in `lanes`, and otherwise two. Returns the tasks, and whether
     others that `wants` accepts were locked elsewhere. Returns None if `best` must decide, as when the queue
     begins with many tasks that are not wanted.
     """
-    depth, shown = limit + _LOCK_DEPTH, limit + 16
+    depth, shown, start = limit + _LOCK_DEPTH, limit + 16, after._asdict()
     for _ in range(2):
         locked = connection.lock_rows(
-            _LOCK_FIRST, lanes=list(lanes), limit=limit, depth=depth if lanes else 0
+            _LOCK_FIRST, lanes=list(lanes), limit=limit, depth=depth if lanes else 0, **start
         )
         if locked is None:
             return None
         # This shows what the other query has passed over, and is long enough to show the end of a short
         # queue.
-        front = connection.fetch(_FRONT_OF_ALL, limit=shown, rank=FRONT.rank, origin=FRONT.origin)
+        front = connection.fetch(_FRONT_OF_ALL, limit=shown, **start)
         found, wanted = locked(), [task for task in front if wants(task.lane)]
         if not (other_lanes := {task.lane for task in wanted}.difference(lanes)):
             break
@@ -282,7 +277,7 @@ def lock_best(
     if (
         len(found) < limit
         and len(front) == shown
-        and (len(wanted) < shown or connection.rows(_BEYOND_DEPTH, depth=depth))
+        and (len(wanted) < shown or connection.rows(_BEYOND_DEPTH, depth=depth, **start))
     ):
         return None
     return found, len(found) < min(limit, len(wanted))

@@ -20,7 +20,7 @@ from orchestrator.engine.run_stream import Stream
 from orchestrator.engine.transaction import Transaction
 from orchestrator.events.plan import TaskPolicy
 from orchestrator.queries import ready_tasks
-from orchestrator.queries.index_scan_bounds import IndexPosition
+from orchestrator.queries.index_scan_bounds import FRONT, IndexPosition
 from orchestrator.queries.ready_tasks import LaneFilter, ReadyTask
 from orchestrator.queries.token_restriction import ready_tasks_of_sagas
 from orchestrator.queries.workers import WorkerDirectory, can_run
@@ -383,9 +383,10 @@ def _search(batch: ClaimBatch, wants: LaneFilter) -> list[ReadyTask]:
     """Returns the first ready tasks in the database. For a worker, it locks their runs too if it can."""
     transaction, limit = batch.transaction, batch.wanted
     connection, avoid, floors = transaction.connection, transaction.unclaimable, transaction.queues.floors
-    if batch.worker_lookahead and not (avoid or floors):
-        lanes = [*filter(wants, batch.worker_lookahead.plain_lanes)]
-        if locked := ready_tasks.lock_best(connection, wants, limit, lanes):
+    starts = [floor for lane, floor in floors.lanes.items() if wants(lane)] if floors else [FRONT]
+    if batch.worker_lookahead and starts and not avoid:
+        lanes = [*filter(wants, floors.lanes if floors else batch.worker_lookahead.plain_lanes)]
+        if locked := ready_tasks.lock_best(connection, wants, limit, lanes, min(starts)):
             found, were_others_locked = locked
             batch.picks_are_reserved = True
             transaction.contended |= were_others_locked

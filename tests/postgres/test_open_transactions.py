@@ -7,10 +7,11 @@ from sqlalchemy.orm import Session
 
 from orchestrator import Queue, Saga
 from orchestrator.engine import running_task_cache as task_cache
+from orchestrator.scheduling.claim import ClaimBatch
 from orchestrator.store import heartbeats
 from orchestrator.worker.settings import for_agent
 from tests.costs import work_of_app
-from tests.helpers import chain, data_of, eventually, one_step, recording, served, taken
+from tests.helpers import PATIENCE_S, chain, data_of, eventually, one_step, recording, served, taken
 
 SAGA = recording([], chain("abc"))
 
@@ -89,6 +90,22 @@ def test_what_another_process_puts_at_the_front_is_claimed_first(app, make_app):
     other.enqueue("task", "urgent", priority=5)
 
     assert served(app) == ["urgent", "first", "third"]
+
+
+def test_a_worker_passes_over_a_locked_run_without_trying_to_claim_it(app, engine, monkeypatch):
+    locked, free = with_floors(app).start_many(SAGA, range(2))
+    tried, take = set(), ClaimBatch.take
+    monkeypatch.setattr(
+        ClaimBatch,
+        "take",
+        lambda batch, picks: tried.update(each.stream for each in picks) or take(batch, picks),
+    )
+    with Session(engine) as session:
+        locked.signal("any", session=session)
+        with app.worker():
+            free.wait(PATIENCE_S)
+
+    assert tried == {f"run:{free.id}"}
 
 
 def test_a_task_that_commits_after_later_ones_is_claimed(app, engine):

@@ -39,7 +39,7 @@ T = TypeVar("T")
 # file has been unchanged for a few seconds.
 _SHORTEST_REFRESH_INTERVAL_S = 0.001
 _LONG_REFRESH_INTERVAL_S = 0.015
-_IDLE_REFRESH_INTERVAL_S = 0.05
+_IDLE_REFRESH_INTERVAL_S = 0.08
 _MAX_READERS = 4
 # A health check does not write again within this time of the last check that wrote.
 _HEALTHY_S = 1.0
