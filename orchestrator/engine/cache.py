@@ -28,6 +28,8 @@ from orchestrator.store.connection import Row
 logger = logging.getLogger("orchestrator")
 
 _MAX_CACHED_BYTES = 16 * 1024 * 1024
+# The runs of the latest transaction may take the cache up to this size.
+_MAX_LATEST_BYTES = 32 * 1024 * 1024
 # A stream above this size is slow to replay, so it is cached apart, where small streams cannot evict it.
 _LARGE_BYTES = 1024 * 1024
 _MAX_LARGE_BYTES = 256 * 1024 * 1024
@@ -74,7 +76,7 @@ class StreamCache:
     def put(self, streams: list[Stream]) -> None:
         """Caches these streams, and evicts the least recently used of the others to make room.
 
-        The given streams stay whatever their size, so that no run is replayed at every command.
+        The given streams may exceed the usual limit, so that no run is replayed at every command.
         """
         for stream in streams:
             # Two overlapping transactions can each have a copy of a run.
@@ -85,7 +87,7 @@ class StreamCache:
             else:
                 self._streams[stream.id] = stream
                 self._bytes += stream.size_bytes
-        while self._bytes > _MAX_CACHED_BYTES and len(self._streams) > len(streams):
+        while self._bytes > (_MAX_CACHED_BYTES if len(self._streams) > len(streams) else _MAX_LATEST_BYTES):
             self._bytes -= self._streams.popitem(last=False)[1].size_bytes
             self._trim_heap()
         if self._large:

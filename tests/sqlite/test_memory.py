@@ -3,7 +3,7 @@ import platform
 import psutil
 import pytest
 
-from tests.helpers import eventually
+from tests.helpers import eventually, saga_of
 
 MIB = 2**20
 
@@ -20,3 +20,9 @@ def test_freed_memory_goes_back_to_the_system_as_runs_leave_the_cache(app, monke
     app.enqueue("task")
 
     eventually(lambda: psutil.Process().memory_info().rss < before - 32 * MIB)
+
+
+def test_a_batch_of_large_inputs_does_not_stay_in_the_cache(app):
+    app.start_many(saga_of(lambda ctx: None), ["x" * (MIB // 8)] * 500)
+
+    assert 0 < app._runtime.engine.cache.streams._bytes <= 32 * MIB
