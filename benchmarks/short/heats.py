@@ -55,7 +55,10 @@ def on_postgres(folder: Path, broker: str, synced_broker: str) -> list[Heat]:
 
 
 def across_a_network() -> list[Heat]:
-    """The peers gain from more threads here, and Absurd from separate starts. Temporal uses no PostgreSQL."""
+    """The peers gain from more threads here, and Absurd from separate starts.
+
+    Temporal's development server uses no PostgreSQL.
+    """
     absurd, dbos = Entry("peers.absurd", 400, (10,)), Entry("peers.dbos", 300, (16,), "one_by_one")
     peers = {"Absurd": absurd, "DBOS": dbos}
     singly = peers | {"Absurd": absurd._replace(measure="one_by_one")}

@@ -213,8 +213,10 @@ class Poller(CommitHook):
         self._is_commit_requested = False
         # The last commit has failed, so the worker's own thread must make the next, and retry it.
         self._has_failed = False
-        # The worker's own thread must be woken after the next commit, or after one that leaves a slot free.
-        self._is_in_long_pause = self._has_stretched_pause = False
+        # The worker's own thread is asleep for so long that the next commit must wake it.
+        self._is_in_long_pause = False
+        # That thread sleeps longer than usual during a commit, so a commit that frees a slot must wake it.
+        self._has_stretched_pause = False
         # For the worker of `app.run`: its run's version after the last transaction that read the run.
         self._run_version = 0
 
