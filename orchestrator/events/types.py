@@ -601,7 +601,7 @@ class QueueConfigured(Payload):
 
 
 class QueuePaused(Payload):
-    """The queue was paused. None of its tasks is claimed until it is resumed.
+    """The queue was paused. No new claim on its tasks begins until it is resumed.
 
     `settings` repeats the queue's settings.
     """

@@ -269,7 +269,8 @@ def run_failed(status: RunStatus) -> RunFailed:
     """Returns the `RunFailed` error to raise for a run that has not completed."""
     error = status.error
     where = f" in step {error.step!r}" if error and error.step else ""
-    cause = f": {error.type}{where}: {error.message}" if error else "."
+    message = f": {error.message}" if error and error.message else "."
+    cause = f": {error.type}{where}{message}" if error else "."
     return RunFailed(f"Run {status.id!r} is {status.status}{cause}", status)
 
 

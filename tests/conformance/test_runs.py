@@ -155,6 +155,14 @@ def test_retries_back_off_under_one_key(app, clock):
         run.result()
 
 
+def test_an_error_without_a_message_makes_a_whole_sentence(app):
+    run = app.start(saga_of(print), id="quiet")
+    run.cancel()
+
+    with pytest.raises(RunFailed, match=r"^Run 'quiet' is cancelled: Cancelled\.$"):
+        run.result(PATIENCE_S)
+
+
 def test_run_waits_through_a_retry_and_works_on_no_other_run(app):
     def flaky(ctx):
         return 1 / (ctx.attempt - 1)

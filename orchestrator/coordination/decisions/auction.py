@@ -165,7 +165,7 @@ def follow_award(
     if task.starts and not award.accepted:
         return [AwardAccepted(bidder=bidder)]
     if run.undo_outcome == "compensated" and run.error is not None:
-        return [AwardLost(bidder=bidder, why=f"Its task failed: {run.error.type}: {run.error.message}")]
+        return [AwardLost(bidder=bidder, why=f"Its task failed: {run.error}")]
     if run.ended_us is not None:
         return [AwardEnded(bidder=bidder, status=run.outcome)]
     if task.phase == "ready" and task.fence:
