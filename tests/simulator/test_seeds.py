@@ -73,7 +73,7 @@ TO_REACH = {
 _RARE = {
     *("ChildReopened", "TaskDeferred key", "LateResult after a snapshot"),
     "a running step is asked to stop",
-    "only a step that ended in time gets more time",
+    "only a step that ended in time gets back the time that it had left",
     "a step's compensations make each write once",
     "a step that keeps deferring without progress is slowed",
     "a compensation is shown a checkpoint that came too late",

@@ -120,7 +120,11 @@ def _check_timeout(history, claim, limit, expect):
     for moved in claim.task.all("TimeoutMoved"):
         if moved.fence == start.fence:
             taken_s = claim.execution.ended_at - start.commit.at
-            expect(micros(taken_s) < limit - start.at, "only a step that ended in time gets more time", moved)
+            expect(
+                max(micros(taken_s) + 1, micros(moved.left)) <= limit - start.at,
+                "only a step that ended in time gets back the time that it had left",
+                moved,
+            )
             limit = moved.at + micros(moved.left)
     for event in claim.task.all("TaskCompleted", "Checkpointed", "ChildSpawned", "WaitStarted"):
         if event.fence == start.fence:

@@ -100,11 +100,15 @@ def timeout_at(claim):
     task = claim.task
     if task.role in ("prepare", "fallback") or task.action["timeout"] is None:
         return None
-    used = 0
+    whole = left = micros(task.action["timeout"])
     for earlier in task.claims[: task.claims.index(claim)]:
         if earlier.start.attempt == claim.start.attempt and earlier.end.what != "TaskReleased":
-            used = used + earlier.end.at - earlier.start.at if earlier.end.what == "WaitStarted" else 0
-    return claim.start.at + micros(task.action["timeout"]) - used
+            limit = earlier.start.at + left
+            for moved in task.all("TimeoutMoved"):
+                if moved.fence == earlier.start.fence:
+                    limit = moved.at + micros(moved.left)
+            left = limit - earlier.end.at if earlier.end.what == "WaitStarted" else whole
+    return claim.start.at + left
 
 
 def may_have_timed_out(run, call):
