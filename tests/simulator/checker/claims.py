@@ -3,7 +3,13 @@
 from collections import Counter
 
 from tests.simulator.checker.events import first, last, micros
-from tests.simulator.checker.queries import attempts_used, is_overdue, is_undisturbed, timeout_at
+from tests.simulator.checker.queries import (
+    attempts_used,
+    is_overdue,
+    is_undisturbed,
+    timeout_at,
+    timeout_moves,
+)
 
 _WRITES = ("TaskCompleted", "Checkpointed", "ChildSpawned", "WaitStarted", "TaskDeferred", "TaskReleased")
 
@@ -117,15 +123,14 @@ def _check_timeout(history, claim, limit, expect):
     )
     if end.what == "TaskFailed" and end.revoked:
         expect(end.at >= limit, "no attempt times out early", end)
-    for moved in claim.task.all("TimeoutMoved"):
-        if moved.fence == start.fence:
-            taken_s = claim.execution.ended_at - start.commit.at
-            expect(
-                max(micros(taken_s) + 1, micros(moved.left)) <= limit - start.at,
-                "only a step that ended in time gets back the time that it had left",
-                moved,
-            )
-            limit = moved.at + micros(moved.left)
+    for moved in timeout_moves(claim):
+        allowed_us, taken_s = limit - start.at, claim.execution.ended_at - start.commit.at
+        expect(
+            micros(taken_s) < allowed_us and micros(moved.left) <= allowed_us,
+            "only a step that ended in time gets back the time that it had left",
+            moved,
+        )
+        limit = moved.at + micros(moved.left)
     for event in claim.task.all("TaskCompleted", "Checkpointed", "ChildSpawned", "WaitStarted"):
         if event.fence == start.fence:
             expect(event.commit.earliest_us < limit, "nothing is accepted after the timeout", event)

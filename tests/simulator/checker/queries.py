@@ -95,6 +95,11 @@ def attempts_used(task, pos):
     )
 
 
+def timeout_moves(claim):
+    """Returns the claim's `TimeoutMoved` events, in order."""
+    return [moved for moved in claim.task.all("TimeoutMoved") if moved.fence == claim.start.fence]
+
+
 def timeout_at(claim):
     """When its attempt's time is up. Waits do not count, and a RetryAfter begins the call anew."""
     task = claim.task
@@ -103,10 +108,8 @@ def timeout_at(claim):
     whole = left = micros(task.action["timeout"])
     for earlier in task.claims[: task.claims.index(claim)]:
         if earlier.start.attempt == claim.start.attempt and earlier.end.what != "TaskReleased":
-            limit = earlier.start.at + left
-            for moved in task.all("TimeoutMoved"):
-                if moved.fence == earlier.start.fence:
-                    limit = moved.at + micros(moved.left)
+            moves = timeout_moves(earlier)
+            limit = moves[-1].at + micros(moves[-1].left) if moves else earlier.start.at + left
             left = limit - earlier.end.at if earlier.end.what == "WaitStarted" else whole
     return claim.start.at + left
 
