@@ -15,7 +15,17 @@ from pathlib import Path
 import pytest
 from sqlalchemy import text
 
-from orchestrator import Breaker, InvalidInput, NotFound, Orchestrator, Queue, Retry, RetryAfter, Saga
+from orchestrator import (
+    Breaker,
+    InvalidInput,
+    NotFound,
+    Orchestrator,
+    Permanent,
+    Queue,
+    Retry,
+    RetryAfter,
+    Saga,
+)
 from orchestrator.testing import aprove, prove
 from tests.helpers import declined, one_step, write
 from tests.testing.fake_services import World, faults_in
@@ -270,6 +280,13 @@ def test_a_run_that_never_completes_is_no_proof_of_the_rest():
         "the way to completion: with no fault, the run is compensated (Permanent in 'step': declined)",
         "steps that no scenario reached: 'next'",
     ]
+
+
+def test_an_error_without_a_message_is_named_by_its_type():
+    def refuse(ctx):
+        raise Permanent
+
+    assert World("").prove(one_step(refuse)).left_out[0].endswith("compensated (Permanent in 'step')")
 
 
 def test_a_saga_that_never_works_passes_only_with_a_warning():

@@ -121,9 +121,9 @@ def crash_warning(status: RunStatus) -> str:
 def _without_faults(status: RunStatus) -> str:
     error = status.error
     where = f" in {error.step!r}" if error and error.step else ""
-    return f"with no fault, the run is {status.status}" + (
-        f" ({error.type}{where}: {error.message})" if error else ""
-    )
+    message = f": {error.message}" if error and error.message else ""
+    cause = f" ({error.type}{where}{message})" if error else ""
+    return f"with no fault, the run is {status.status}{cause}"
 
 
 def _replay_command() -> str:
