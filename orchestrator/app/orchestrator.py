@@ -29,7 +29,7 @@ from orchestrator.coordination.facts.queries import TriggerStatus
 from orchestrator.coordination.markers.api import Markers
 from orchestrator.durations import Duration
 from orchestrator.engine.queues import set_paused
-from orchestrator.errors import DefinitionError, InvalidInput, short_repr
+from orchestrator.errors import DefinitionError, InvalidInput, StoreError, short_repr
 from orchestrator.events.envelope import Event
 from orchestrator.events.plan import OnFailure
 from orchestrator.events.types import Action
@@ -444,7 +444,11 @@ class Orchestrator:
         """
         self._set_paused(queue, True, expected_version)
         # On PostgreSQL, a worker that has just read the queue's settings may yet commit a claim.
-        self._runtime.database.wait_for_open_transactions()
+        if not self._runtime.database.wait_for_open_writes():
+            raise StoreError(
+                f"Queue {queue!r} is paused, but a transaction that began before the pause is still open, "
+                "and may yet claim tasks. Pause the queue again to wait longer."
+            )
 
     def resume(self, queue: str, *, expected_version: int | None = None) -> None:
         """Lets workers claim the tasks of a paused queue again."""

@@ -113,8 +113,12 @@ class Database(ABC):
         """
         return False
 
-    def wait_for_open_transactions(self) -> None:  # noqa: B027
-        """Waits up to a second for the transactions that are open now, and so may have missed a commit."""
+    def wait_for_open_writes(self) -> bool:
+        """Waits for the engine's write transactions that are open now, which may have missed a commit.
+
+        Returns whether they have ended within `LOCK_WAIT_S`. With a single writer, none can miss a commit.
+        """
+        return True
 
     def write_separately(self, work: Callable[[Connection], T]) -> T:
         """Runs `work` in a write transaction that, on PostgreSQL, does not queue behind calls of `write`.

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import pytest
 
-from orchestrator import Queue
+from orchestrator import Queue, StoreError
 from orchestrator.engine.group_commit import CommitHook
 from orchestrator.store.postgres.connect import Dialer
 from orchestrator.store.postgres.connection import PipelinedConnection
@@ -166,7 +166,8 @@ def test_concurrent_starts_of_one_run_leave_no_error_in_the_log_of_postgres(app,
     assert (len(app.runs(limit=100)), postgres.log().count("duplicate key")) == (51, errors_before)
 
 
-def test_a_pause_returns_only_after_a_claim_that_has_missed_it(make_app):
+@pytest.mark.parametrize("commit_s", [0.05, 1.3])
+def test_a_pause_returns_only_after_a_claim_that_has_missed_it(make_app, commit_s):
     app, other, is_open = make_app(), make_app(), threading.Event()
     app.enqueue("task")
 
@@ -174,7 +175,7 @@ def test_a_pause_returns_only_after_a_claim_that_has_missed_it(make_app):
         transaction.stop_assuming()
         is_open.set()
         eventually(lambda: app.queues()[0].paused)
-        time.sleep(0.05)
+        time.sleep(commit_s)
         return time.monotonic()
 
     with ThreadPoolExecutor(1) as claimer:
@@ -183,6 +184,34 @@ def test_a_pause_returns_only_after_a_claim_that_has_missed_it(make_app):
         app.pause("default")
 
         assert time.monotonic() > claimed_at.result()
+
+
+def test_a_pause_says_so_if_an_earlier_write_stays_open(make_app, monkeypatch):
+    app, other, is_open, may_end = make_app(), make_app(), threading.Event(), threading.Event()
+    monkeypatch.setattr("orchestrator.store.postgres.database.LOCK_WAIT_S", 0.1)
+
+    def stay_open(transaction):
+        transaction.stop_assuming()
+        is_open.set()
+        may_end.wait(PATIENCE_S)
+
+    with ThreadPoolExecutor(1) as writer:
+        writer.submit(other._runtime.engine.commit, stay_open)
+        assert is_open.wait(PATIENCE_S)
+        with pytest.raises(StoreError, match="'default' is paused, but"):
+            app.pause("default")
+        may_end.set()
+
+    assert app.queues()[0].paused
+
+
+def test_a_pause_does_not_wait_for_a_transaction_that_cannot_claim(make_app):
+    app, other = make_app(), make_app()
+
+    with other._runtime.database.user_transaction():
+        app.pause("default")
+
+    assert app.queues()[0].paused
 
 
 def test_a_process_makes_do_when_postgres_has_no_connection_to_spare(app, monkeypatch):

@@ -17,9 +17,11 @@ from orchestrator.store.connection import Connection
 from orchestrator.store.postgres.pipeline import Pipeline
 from orchestrator.store.statement_builders import Statement
 
-# The classes of the advisory locks, which are "orch" and "orcc" as numbers. Every transaction takes a lock of
-# the first class. A step's `ctx.transaction` also takes one of the second, whose key is a hash of its claim.
+# These are the classes of the advisory locks. Every transaction takes a lock of the first class.
 TRANSACTION_LOCKS = int.from_bytes(b"orch")
+# A write on the engine's own connections also takes one of these. Only such a write can claim a task.
+WRITE_LOCKS = int.from_bytes(b"orcw")
+# A step's `ctx.transaction` also takes one of these, whose key is a hash of the step's claim.
 CLAIM_LOCKS = int.from_bytes(b"orcc")
 _MAX_KEY = 2**31 - 1
 
@@ -57,9 +59,7 @@ _FIND = (
     "SELECT a.wait_event_type, a.wait_event, a.state, "
     f"CAST(extract(epoch FROM clock_timestamp() - a.state_change) AS float8) {_WITH_KEY}"
 ).encode()
-_OTHER_TRANSACTIONS = Statement(
-    text(f"SELECT l.virtualtransaction {lock_holders_sql(TRANSACTION_LOCKS)} AND l.pid <> pg_backend_pid()")
-)
+_OPEN_WRITES = Statement(text(f"SELECT l.virtualtransaction {lock_holders_sql(WRITE_LOCKS)}"))
 # PostgreSQL raises an error for a process that we may not signal, so such processes are skipped.
 _TERMINATE = (
     "SELECT pg_terminate_backend(a.pid) {} AND (current_setting('is_superuser') = 'on' OR "
@@ -108,9 +108,9 @@ def find(pipeline: Pipeline, key: int) -> Backend:
     return Backend("ended")
 
 
-def other_transactions(connection: Connection) -> set[str]:
-    """Returns an id for each of the orchestrator's other open transactions, in any process."""
-    return {name for (name,) in connection.rows(_OTHER_TRANSACTIONS)}
+def open_writes(connection: Connection) -> set[str]:
+    """Returns an id for each write transaction that is open on the engine's connections, in any process."""
+    return {name for (name,) in connection.rows(_OPEN_WRITES)}
 
 
 def terminate(pipeline: Pipeline, key: int) -> None:

@@ -13,12 +13,13 @@ import sqlalchemy
 from sqlalchemy import URL, Engine, false, insert, select
 
 from orchestrator import read_timeouts
+from orchestrator.backoff import Backoff
 from orchestrator.clock import now_us, steady
 from orchestrator.errors import OrchestratorError
 from orchestrator.store import schema
 from orchestrator.store.assumptions import Stale
 from orchestrator.store.connection import Connection, Topic
-from orchestrator.store.database import BLOCKING_S, Blocker, Database, Finding
+from orchestrator.store.database import BLOCKING_S, LOCK_WAIT_S, Blocker, Database, Finding
 from orchestrator.store.postgres import backend_processes, errors, health, transaction_sql
 from orchestrator.store.postgres.connect import ConnectionFactory, PostgresInfo
 from orchestrator.store.postgres.connection import PipelinedConnection
@@ -44,8 +45,6 @@ _SHORTEST_STEP_IDLE_TIMEOUT_S = 3.0
 # A second commit can be prepared while the first is on its way. More would only make the batches smaller.
 _MAX_WRITERS = 2
 _MAX_READERS = 3
-# The longest wait in `wait_for_open_transactions`, since a step's transaction can stay open for long.
-_OPEN_WAIT_S = 1.0
 _LONGEST_REFRESH_INTERVAL_S = 0.25
 
 _APPEND_NOTHING = Statement(
@@ -91,11 +90,12 @@ class PostgresDatabase(Database):
             self._writers.grow()
         return self._writers.size > 1
 
-    def wait_for_open_transactions(self) -> None:
-        others, give_up_at = self.read(backend_processes.other_transactions), steady() + _OPEN_WAIT_S
-        while others and steady() < give_up_at:
-            time.sleep(_OPEN_WAIT_S / 200)
-            others &= self.read(backend_processes.other_transactions)
+    def wait_for_open_writes(self) -> bool:
+        writes, backoff = self.read(backend_processes.open_writes), Backoff(LOCK_WAIT_S)
+        while writes and not backoff.has_expired:
+            backoff.pause()
+            writes &= self.read(backend_processes.open_writes)
+        return not writes
 
     def write_separately(self, work: Callable[[Connection], T]) -> T:
         return self._spare_writer.run(partial(self._write, self._spare_writer, work))

@@ -53,7 +53,7 @@ from sqlalchemy.dialects.postgresql.base import PGDialect
 
 from orchestrator.store.connection import Row
 from orchestrator.store.database import LOCK_WAIT_S
-from orchestrator.store.postgres.backend_processes import CLAIM_LOCKS, TRANSACTION_LOCKS
+from orchestrator.store.postgres.backend_processes import CLAIM_LOCKS, TRANSACTION_LOCKS, WRITE_LOCKS
 from orchestrator.store.statement_builders import (
     APPEND,
     PROVISIONAL_ORIGIN,
@@ -82,13 +82,14 @@ _DIALECT = PGDialect(paramstyle="numeric_dollar")  # type: ignore[no-untyped-cal
 _SCHEMA_PLACEHOLDER = "orchestrator_schema"
 
 
-def _set_up(settings: dict[str, str], key_parameter: str) -> bytes:
-    """Returns SQL that applies settings to a transaction, and takes an advisory lock that identifies it.
+def _set_up(settings: dict[str, str], key_parameter: str, lock_classes: list[int]) -> bytes:
+    """Returns SQL that applies settings to a transaction, and takes the advisory locks that identify it.
 
-    Other connections find the transaction by that lock: see `backend_processes.py`.
+    Other connections find the transaction by those locks: see `backend_processes.py`.
     """
-    calls = ", ".join(f"set_config('{name}', {value}, true)" for name, value in settings.items())
-    return f"SELECT {calls}, pg_advisory_xact_lock_shared({TRANSACTION_LOCKS}, {key_parameter})".encode()
+    calls = [f"set_config('{name}', {value}, true)" for name, value in settings.items()]
+    calls += [f"pg_advisory_xact_lock_shared({each}, {key_parameter})" for each in lock_classes]
+    return f"SELECT {', '.join(calls)}".encode()
 
 
 _SET_UP_WRITE = _set_up(
@@ -103,9 +104,12 @@ _SET_UP_WRITE = _set_up(
         "client_min_messages": "'warning'",
     },
     "$3",
+    [TRANSACTION_LOCKS, WRITE_LOCKS],
 )
 _SET_UP_READ = _set_up(
-    _INDEX_PLANS_ONLY | {_IDLE_TIMEOUT: f"'{LOCK_WAIT_S}s'", "lock_timeout": "'50s'"}, "$1"
+    _INDEX_PLANS_ONLY | {_IDLE_TIMEOUT: f"'{LOCK_WAIT_S}s'", "lock_timeout": "'50s'"},
+    "$1",
+    [TRANSACTION_LOCKS],
 )
 
 # A stream's lock is the row lock on its first event. Advisory locks would run out in a large batch.
