@@ -54,6 +54,16 @@ def work_of_app(app, action):
     return sum(costs)
 
 
+def keep_index_entries_apart(sql):
+    """Lets PostgreSQL's scans mark the index entry of a replaced row as dead, and so skip it next time.
+
+    A full index page may merge the entries of a row's old and new version. Scans then read both until the
+    next vacuum, and which pages fill first depends on how a worker's commits were grouped.
+    """
+    for (index,) in sql("SELECT indexname FROM pg_indexes WHERE schemaname = current_schema()"):
+        sql(f"ALTER INDEX {index} SET (deduplicate_items = off)")
+
+
 def start_in_turns(app, runs):
     """In one commit. Each run is a saga, its input and its labels. Gives their ids."""
     runtime = app._runtime

@@ -11,7 +11,7 @@ from orchestrator import Permanent
 from orchestrator.app.argument_checks import run_filter
 from orchestrator.queries import run_search
 from orchestrator.store.tables import RUNS
-from tests.costs import start_in_turns, work_of
+from tests.costs import keep_index_entries_apart, start_in_turns, work_of
 from tests.helpers import one_step
 from tests.http.conftest import both
 
@@ -154,9 +154,13 @@ def test_a_page_reads_as_little_among_many_runs(app, sql, analysed):
 
 
 @pytest.mark.parametrize("analysed", [False, True])
-def test_a_page_by_a_signal_or_by_common_labels_reads_as_little_among_many_runs(make_app, sql, analysed):
+def test_a_page_by_a_signal_or_by_common_labels_reads_as_little_among_many_runs(
+    make_app, sql, backend, analysed
+):
     app = make_app(WAITER, COMMON)
     rare = app.start_many(WAITER, ["rare"] * 3, labels={"shop": "web", "tier": "gold", "land": "fr"})
+    if backend != "sqlite":
+        keep_index_entries_apart(sql)
     early = rare[-1].status().created_at
     both = {"shop": "web", "tier": "gold"}
     never = {"shop": "app", "tier": "basic"}
