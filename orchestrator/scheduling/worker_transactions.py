@@ -133,7 +133,7 @@ def _record_reports(transaction: Transaction, request: PollRequest, result: Poll
         # After a restore or a failover, the database may not have the task at all.
         if not (report.task in stream.state.tasks if stream else transaction.is_busy(claimed.stream)):
             continue
-        if stream and claimed.task.timeout_us and isinstance(report, CompleteTask | BeginWait | DeferTask):
+        if stream and isinstance(report, CompleteTask | BeginWait | DeferTask):
             _allow_for_delay(transaction, stream, claimed, request.claimant.name)
         if stream is None or (command := _command_for(transaction, stream, report)) is None:
             result.deferred.append((claimed, report))

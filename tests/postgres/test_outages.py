@@ -10,6 +10,7 @@ from contextlib import closing, suppress
 import pytest
 
 from orchestrator import NotFound, Orchestrator, Retry, StoreError
+from orchestrator.store.postgres.reconnect import ReconnectingConnection
 from tests.helpers import PATIENCE_S, eventually, saga_of, types
 from tests.servers.postgres import PASSWORD
 from tests.servers.proxy import Proxy
@@ -72,6 +73,19 @@ def test_an_outage_does_not_time_out_a_step_that_has_finished(make_app, postgres
         postgres.start()
 
         assert run.result(PATIENCE_S) is True and "TimeoutMoved" in types(run)
+
+
+def test_a_result_whose_first_commit_was_lost_is_not_timed_out_either(postgres, url, monkeypatch):
+    look_up = ReconnectingConnection.was_committed
+    monkeypatch.setattr(
+        ReconnectingConnection, "was_committed", lambda *arguments: time.sleep(1) or look_up(*arguments)
+    )
+    saga = saga_of(lambda ctx: "done", timeout=1, retry=Retry(1))
+    with closing(Proxy(postgres)) as proxy, Orchestrator(proxy.reroute(url)) as app:
+        proxy.cut_next_commit("dropped", b"TaskCompleted")
+        run = app.run(saga)
+
+        assert (run.result(), proxy.cuts) == ("done", 1) and "TimeoutMoved" in types(run)
 
 
 def test_a_caller_is_told_of_a_server_that_stays_away_and_a_follower_waits(app, postgres, spawn, monkeypatch):
