@@ -186,6 +186,8 @@ def test_a_host_that_boots_before_its_database_keeps_trying(redis, postgres, hos
     with Orchestrator(postgres.url(name), sagas=[saga], broker=redis.url()) as app, hosted(app.broker):
         eventually(lambda: "createdb" in caplog.text)
         postgres.sql(f"CREATE DATABASE {name}")
+        # A start would share the error of a try at connecting that is still under way.
+        eventually(lambda: postgres.sql(f"SELECT FROM pg_stat_activity WHERE datname = '{name}'"))
 
         assert app.start(saga).result(PATIENCE_S) == 1
 
