@@ -19,6 +19,7 @@ from orchestrator.errors import (
     QueueFull,
     Refused,
     RunFailed,
+    StepFailed,
     StoreError,
 )
 
@@ -26,12 +27,14 @@ if TYPE_CHECKING:
     from orchestrator.app.access_tokens import Tokens, TokenStatus
     from orchestrator.app.background_worker import BackgroundWorker
     from orchestrator.app.claim import Claim
+    from orchestrator.app.entities import EntityHandle
     from orchestrator.app.escalations import Escalation, Resolutions
     from orchestrator.app.orchestrator import Orchestrator
     from orchestrator.app.run import Run
     from orchestrator.app.views import ViewHandle
     from orchestrator.coordination.decisions.api import Decision, Decisions
     from orchestrator.coordination.decisions.status import Ballot, Bid, DecisionStatus, Remark
+    from orchestrator.coordination.entities.queries import EntityStatus
     from orchestrator.coordination.facts.api import Facts
     from orchestrator.coordination.facts.queries import TriggerStatus
     from orchestrator.coordination.markers.api import Markers
@@ -53,7 +56,10 @@ if TYPE_CHECKING:
     from orchestrator.queries.run_status import ErrorInfo, RunStatus, StepStatus
     from orchestrator.queries.view_status import ViewStatus
     from orchestrator.queries.workers import WorkerStatus
+    from orchestrator.saga.called_step import Call, CalledStep, step
     from orchestrator.saga.circuit_breaker import Breaker
+    from orchestrator.saga.debounce import Debounce
+    from orchestrator.saga.entity import Entity
     from orchestrator.saga.fact import Fact
     from orchestrator.saga.queue import Queue
     from orchestrator.saga.retry import Retry, RetryAfter
@@ -61,7 +67,9 @@ if TYPE_CHECKING:
     from orchestrator.saga.step import Step
     from orchestrator.saga.trigger import Trigger
     from orchestrator.saga.view import View
-    from orchestrator.worker.context.protocol import Child, Context
+    from orchestrator.saga.workflow import Workflow, workflow
+    from orchestrator.worker.context.entities import EntityInRun
+    from orchestrator.worker.context.protocol import Child, Context, Selected
 else:
 
     def __getattr__(name):
@@ -80,15 +88,22 @@ _MODULE_OF = {
     "Bid": "coordination.decisions.status",
     "Breaker": "saga.circuit_breaker",
     "BreakerStatus": "queries.non_run_streams",
+    "Call": "saga.called_step",
+    "CalledStep": "saga.called_step",
     "Cause": "history.explain",
     "Change": "history.replay",
     "Child": "worker.context.protocol",
     "Claim": "app.claim",
     "Compaction": "maintenance.compact",
     "Context": "worker.context.protocol",
+    "Debounce": "saga.debounce",
     "Decision": "coordination.decisions.api",
     "DecisionStatus": "coordination.decisions.status",
     "Decisions": "coordination.decisions.api",
+    "Entity": "saga.entity",
+    "EntityHandle": "app.entities",
+    "EntityInRun": "worker.context.entities",
+    "EntityStatus": "coordination.entities.queries",
     "ErrorInfo": "queries.run_status",
     "Escalation": "app.escalations",
     "Event": "events.envelope",
@@ -118,6 +133,7 @@ _MODULE_OF = {
     "RunStatus": "queries.run_status",
     "Saga": "saga.saga",
     "ScheduleStatus": "queries.non_run_streams",
+    "Selected": "worker.context.protocol",
     "Span": "history.time_breakdown",
     "Step": "saga.step",
     "StepStatus": "queries.run_status",
@@ -132,6 +148,9 @@ _MODULE_OF = {
     "ViewStatus": "queries.view_status",
     "WorkerStatus": "queries.workers",
     "WorkerThen": "history.past_system_state",
+    "Workflow": "saga.workflow",
+    "step": "saga.called_step",
+    "workflow": "saga.workflow",
 }
 
 __all__ = [
@@ -140,6 +159,8 @@ __all__ = [
     "Bid",
     "Breaker",
     "BreakerStatus",
+    "Call",
+    "CalledStep",
     "Cause",
     "Change",
     "Child",
@@ -147,10 +168,15 @@ __all__ = [
     "Compaction",
     "Conflict",
     "Context",
+    "Debounce",
     "Decision",
     "DecisionStatus",
     "Decisions",
     "DefinitionError",
+    "Entity",
+    "EntityHandle",
+    "EntityInRun",
+    "EntityStatus",
     "ErrorInfo",
     "Escalation",
     "Event",
@@ -189,8 +215,10 @@ __all__ = [
     "RunStatus",
     "Saga",
     "ScheduleStatus",
+    "Selected",
     "Span",
     "Step",
+    "StepFailed",
     "StepStatus",
     "StoreError",
     "TaskThen",
@@ -204,4 +232,7 @@ __all__ = [
     "ViewStatus",
     "WorkerStatus",
     "WorkerThen",
+    "Workflow",
+    "step",
+    "workflow",
 ]

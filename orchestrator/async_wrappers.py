@@ -56,13 +56,18 @@ def awaitable(method: Callable[P, T], *, on_loop: bool = False) -> Callable[P, C
             return await greenlet_spawn(partial(method, *args, **kwargs))
         attempt = current_attempt.current.get()
         if on_loop and attempt is None and kwargs.get("session") is None:
-            return await greenlet_spawn(_run_on_loop, partial(method, *args, **kwargs))
+            return await run_on_loop(partial(method, *args, **kwargs))
         work = partial(asyncio.to_thread, method, *args, **kwargs)
         return await (work() if attempt is None else attempt._run_shielded(work))
 
     counterpart.__name__ = f"a{method.__name__}"
     counterpart.__qualname__ = method.__qualname__.removesuffix(method.__name__) + counterpart.__name__
     return counterpart
+
+
+async def run_on_loop(call: Callable[[], T]) -> T:
+    """Runs a blocking function on the event loop, in a greenlet. It must await wherever it would block."""
+    return await greenlet_spawn(_run_on_loop, call)
 
 
 def is_on_event_loop() -> bool:

@@ -59,6 +59,10 @@ class CurrentAttempt(Protocol):
     The object is also the step's `ctx`, so the methods have underscores to keep them out of users' way.
     """
 
+    @property
+    def _activity(self) -> Any:
+        """The `TaskActivity` that watches the attempt's asyncio tasks."""
+
     def _log_fields(self) -> tuple[object, ...]:
         """Returns the run's id, the saga, the step, the attempt's number and the worker's name."""
 
@@ -67,6 +71,9 @@ class CurrentAttempt(Protocol):
 
         Otherwise the work would be interrupted, and repeated when the step's function runs again.
         """
+
+    def _remembered(self, stem: str, get: Callable[[], T]) -> T:
+        """Returns the JSON value of `get`, or what that was when the step's function first got here."""
 
     def _nested_request(
         self, stem: str, arguments: Any, arguments_of: ArgumentsOf, *, in_session: bool

@@ -9,7 +9,7 @@ from orchestrator.redaction import cut, masked, registered
 from orchestrator.value_size import is_printable
 
 if TYPE_CHECKING:
-    from orchestrator.queries.run_status import RunStatus
+    from orchestrator.queries.run_status import ErrorInfo, RunStatus
 
 # A task that raises an error with this attribute is not retried. Unlike `Permanent`, such an error does not
 # promise that the task had no effect.
@@ -80,6 +80,16 @@ class RunFailed(OrchestratorError):
     def __init__(self, message: str, status: Any = None) -> None:
         super().__init__(message)
         self.status = status
+
+
+class StepFailed(OrchestratorError):
+    """A step that the function called has failed for good, and has been undone. `error` is its `ErrorInfo`."""
+
+    error: "ErrorInfo"
+
+    def __init__(self, message: str, error: Any = None) -> None:
+        super().__init__(message)
+        self.error = error
 
 
 class StoreError(OrchestratorError):

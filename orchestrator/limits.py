@@ -6,6 +6,7 @@ error.
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from datetime import UTC, datetime
 from itertools import islice
 from typing import Any, TypeVar
 from uuid import UUID
@@ -21,6 +22,8 @@ from orchestrator.errors import (
 from orchestrator.redaction import cut
 
 T = TypeVar("T")
+# A label's value is stored as text.
+LabelValue = str | float | datetime
 
 DEFAULT_VALUE_BYTES = 4 * 1024 * 1024
 # A value is escaped again on its way to PostgreSQL, which accepts no message of a gigabyte or more.
@@ -55,9 +58,19 @@ MAX_ITEMS = 1_000_000
 MAX_ITEMS_BYTES = 512 * 1024 * 1024
 MAX_CHILD_DEPTH = 32
 MAX_CHILDREN = 100_000
+# The most calls of steps that a run may make between its start, or one `continue_as_new`, and the next.
+MAX_CALLS = 50_000
 MAX_BUFFERED_SIGNALS = 10_000
+# After `continue_as_new`, a run still recognises the ids of this many of its latest signals.
+MAX_KEPT_SIGNAL_IDS = 1_000
+# The names of a `select`'s signals share one entry of a database index.
+MAX_SELECTED_SIGNALS = 32
+MAX_PUBLISHED = 1_000
+# An entity's name and key share one entry of a database index.
+MAX_ENTITY_NAME_CHARS = 64
 MAX_EMITTED = 10_000
 MAX_LABELS = 64
+_MAX_LABEL_NUMBER = 1e100
 MAX_TAGS = 256
 MAX_TOKEN_NAME_CHARS = 64
 # The most names in each of an access token's lists.
@@ -193,12 +206,27 @@ def check_labels(labels: object) -> dict[str, str]:
         raise InvalidInput(f"labels must be a mapping of text to text, not {type(labels).__name__}.")
     check_count(len(labels), MAX_LABELS, "labels")
     checked = {
-        check_name(key, "A label's name"): check_name(value, f"Label {key!r}", empty=True)
+        check_name(key, "A label's name"): check_name(_label_text(value, key), f"Label {key!r}", empty=True)
         for key, value in labels.items()
     }
     for key, value in checked.items():
         check_index_entry(key + value, f"The name and value of label {key!r}")
     return checked
+
+
+def _label_text(value: object, key: object) -> object:
+    """Returns a number or a time as the text under which it is stored as a label. Equal values give one text."""
+    if isinstance(value, datetime):
+        if value.utcoffset() is None:
+            raise InvalidInput(f"Label {key!r} is a time without a time zone.")
+        return value.astimezone(UTC).isoformat(timespec="microseconds").replace("+00:00", "Z")
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
+        raise InvalidInput(f"Label {key!r} must be text, a number or a time, not {type(value).__name__}.")
+    if isinstance(value, str):
+        return value
+    if not abs(value) < _MAX_LABEL_NUMBER:
+        raise InvalidInput(f"Label {key!r} must be a finite number below 1e100, not {short_repr(value)}.")
+    return str(int(value)) if value == int(value) else repr(float(value))
 
 
 def check_index_entry(together: str, what: str) -> None:

@@ -1,6 +1,7 @@
 """This migration upgrades the schema to format 2.
 
-It adds the owners of marker claims, unconsumed signals, gaps in positions, pairs of labels, and some indexes.
+It adds the owners of marker claims, unconsumed signals, published values, where a workflow last continued,
+gaps in positions, pairs of labels, and some indexes.
 """
 
 import sqlalchemy as sa
@@ -14,6 +15,7 @@ down_revision = "0001"
 
 def upgrade() -> None:
     op.add_column("orchestrator_runs", sa.Column("unconsumed", sa.Text))
+    op.add_column("orchestrator_runs", sa.Column("continued", sa.Integer))
     op.add_column("orchestrator_workers", sa.Column("blocked_by", sa.Text))
     op.add_column("orchestrator_stakes", sa.Column("run", sa.Text))
     op.add_column("orchestrator_stakes", sa.Column("task", sa.Integer, nullable=False, server_default="0"))
@@ -28,6 +30,7 @@ def upgrade() -> None:
     partial_index("tasks", "waiting_hooks", "phase = 'waiting' AND role = 'hook'", "step")
     op.create_index("orchestrator_leases_by_deadline", "orchestrator_leases", ["deadline_us"])
     pair_labels()
+    add_published()
     op.execute("INSERT INTO orchestrator_format (revision, oldest) VALUES ('0002', '0001')")
 
 
@@ -85,6 +88,18 @@ def add_gaps() -> None:
         "WHEN (current_setting('orchestrator.checked_' || 'orchestrator_events'::regclass::oid, true) "
         "IS DISTINCT FROM 'yes') EXECUTE FUNCTION orchestrator_skip_positions()"
     )
+
+
+def add_published() -> None:
+    key = sa.Text().with_variant(sa.Text(collation="C"), "postgresql")
+    op.create_table(
+        "orchestrator_published",
+        sa.Column("stream", key, primary_key=True),
+        sa.Column("name", key, primary_key=True),
+        sa.Column("value", sa.Text, nullable=False),
+    )
+    if op.get_context().dialect.name == "postgresql":
+        grant_as_on_log("orchestrator_published")
 
 
 def grant_as_on_log(*tables: str) -> None:

@@ -1,6 +1,6 @@
 """This module checks the arguments that users pass to `Orchestrator` and `Run`, and builds search filters."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from datetime import datetime, timedelta
 from typing import get_args
 
@@ -62,7 +62,7 @@ def run_filter(
     database: Database,
     status: str | Iterable[str] | None,
     saga: Saga | str | None,
-    labels: Mapping[str, str] | None,
+    labels: object,
     span: tuple[datetime | Duration | None, datetime | Duration | None],
     after: str | None,
     limit: int,

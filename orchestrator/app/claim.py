@@ -34,7 +34,7 @@ from orchestrator.store import heartbeats, log
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import LOCK_WAIT_S, Busy, Database
 from orchestrator.value_size import is_printable
-from orchestrator.worker.attempt import failure_of
+from orchestrator.worker.failure_conversion import failure_of
 from orchestrator.worker.settings import WorkerSettings, for_agent
 
 # A claim's id is "<origin>-<version>-<secret>": the position of the run's first event, the version of the

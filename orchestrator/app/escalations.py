@@ -321,9 +321,9 @@ def _encode_result(runtime: Runtime, result: Any, state: RunState, task: TaskSta
     """
     plan, name = state.graph.plan, task.node.name
     program, what = runtime.registry.program(plan.saga, plan.version), f"The result of step {name!r}"
-    if program is not None and name in program.results:
+    if program is not None and (codec := program.result_codec(task)) is not None:
         if task.role in ("do", "fallback"):
-            return program.results[name].store(result, what, runtime.max_value_bytes)
+            return codec.store(result, what, runtime.max_value_bytes)
         if task.role == "prepare" and isinstance(result, list):
             return [program.items[name].store(item, what, runtime.max_value_bytes) for item in result]
     return encode_untyped(result, what, runtime.max_value_bytes)

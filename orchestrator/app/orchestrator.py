@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
 from functools import partial
 from itertools import islice
-from typing import TYPE_CHECKING, Any, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 from uuid import UUID
 
 from orchestrator import current_attempt
@@ -15,6 +15,7 @@ from orchestrator.app import argument_checks, claim, escalations, start
 from orchestrator.app.access_tokens import Tokens
 from orchestrator.app.background_worker import BackgroundWorker
 from orchestrator.app.claim import Claim
+from orchestrator.app.entities import EntityHandle, runs_to_execute
 from orchestrator.app.escalations import Escalation, ResolutionInput, Resolutions
 from orchestrator.app.run import Run
 from orchestrator.app.runtime import AppOptions, Runtime
@@ -22,6 +23,8 @@ from orchestrator.app.start import StartRequest
 from orchestrator.app.views import ViewHandle
 from orchestrator.async_wrappers import awaitable
 from orchestrator.coordination.decisions.api import Decisions
+from orchestrator.coordination.entities import queries as entity_queries
+from orchestrator.coordination.entities.queries import EntityStatus
 from orchestrator.coordination.facts import queries as fact_queries
 from orchestrator.coordination.facts import writes as fact_writes
 from orchestrator.coordination.facts.api import Facts
@@ -41,6 +44,7 @@ from orchestrator.limits import (
     DEFAULT_VALUE_BYTES,
     MAX_PAGE,
     MAX_POSITION,
+    LabelValue,
     check_expected_version,
     check_int,
     check_list_of,
@@ -62,6 +66,8 @@ from orchestrator.queries.run_status import RunStatus
 from orchestrator.queries.view_status import ViewStatus
 from orchestrator.queries.workers import WorkerStatus
 from orchestrator.saga.codec import encode_untyped
+from orchestrator.saga.debounce import Debounce
+from orchestrator.saga.entity import Entity, Key, check_entity_key, check_entity_name
 from orchestrator.saga.fact import FactTypes
 from orchestrator.saga.policy_validation import Source
 from orchestrator.saga.queue import Queue, plans_of
@@ -84,6 +90,8 @@ from orchestrator.worker.worker import Worker
 if TYPE_CHECKING:
     import dramatiq
 
+S = TypeVar("S")
+
 
 class Orchestrator:
     """An `Orchestrator` is your application: it starts, executes and inspects runs on one database.
@@ -94,6 +102,7 @@ class Orchestrator:
     - `url` is the database. It defaults to `ORCHESTRATOR_DB`, and then to `sqlite:///orchestrator.db`.
     - `schema` is the PostgreSQL schema that holds the tables.
     - `sagas` are the sagas whose steps this application's workers can execute.
+    - `entities` are the kinds of entity whose handlers this application's workers can execute.
     - `queues`, `triggers` and `facts` are recorded in the database on first use, and then apply to every
       process. `facts` gives the types of shared facts (versioned values), by patterns of their keys. A
       trigger starts a run when a fact is written.
@@ -112,6 +121,7 @@ class Orchestrator:
         url: "Location | None" = None,
         *,
         sagas: Iterable[Saga] = (),
+        entities: Iterable[Entity[Any]] = (),
         queues: Iterable[Queue] = (),
         views: Iterable[View] = (),
         triggers: Iterable[Trigger] = (),
@@ -142,10 +152,12 @@ class Orchestrator:
             redactor=Redactor(redact),
             folders=Folders.named(archive, artifacts),
             deps=deps,
+            run_handle=Run,
         )
         registry = Registry(
             [*check_list_of(sagas, Saga, "sagas"), *(trigger.saga for trigger in options.triggers)],
             os.environ.get("ORCHESTRATOR_POLICIES") or None if policies is None else policies,
+            check_list_of(entities, Entity, "entities"),
         )
         self._schema = schema
         self._runtime = Runtime(database_at(url, schema), registry, options, broker)
@@ -176,19 +188,22 @@ class Orchestrator:
         input: Any = None,
         *,
         id: str | None = None,
-        labels: Mapping[str, str] | None = None,
+        labels: Mapping[str, LabelValue] | None = None,
         delay: Duration | None = None,
         priority: int = 0,
+        debounce: Debounce | None = None,
         session: "AnySession | None" = None,
     ) -> Run:
         """Records a new run for workers to execute, and returns a handle on the run.
 
         Repeating the call with the same `id`, input and options returns the existing run. With `session`,
         your own database session or connection, the start is part of your transaction, and the run exists
-        only once that transaction commits.
+        only once that transaction commits. With `debounce`, a burst of starts gives one run.
         """
         program, request = self._runtime.registry.find(saga), StartRequest(input, id, "The input")
         prepared = start.prepare(self._runtime, program, [request], labels, delay, priority)
+        if debounce is not None:
+            prepared = start.prepare_debounced(prepared, debounce)
         return Run(self._runtime, *prepared.start(session))
 
     def start_many(
@@ -197,7 +212,7 @@ class Orchestrator:
         inputs: Iterable[Any],
         *,
         ids: Iterable[str] | None = None,
-        labels: Mapping[str, str] | None = None,
+        labels: Mapping[str, LabelValue] | None = None,
         priority: int = 0,
         session: "AnySession | None" = None,
     ) -> list[Run]:
@@ -221,7 +236,7 @@ class Orchestrator:
         pin: str | None = None,
         requires: Iterable[str] = (),
         key: str | int | UUID | None = None,
-        labels: Mapping[str, str] | None = None,
+        labels: Mapping[str, LabelValue] | None = None,
         session: "AnySession | None" = None,
     ) -> Run:
         """Creates a standalone task for an external agent to `claim`, as a run with one step called `name`.
@@ -265,7 +280,7 @@ class Orchestrator:
     # Executing tasks
 
     def run(self, saga: Saga | str, input: Any = None, *, id: str | None = None) -> Run:
-        """Starts a run, and executes its steps and those of its child runs in this process.
+        """Starts a run, and executes its steps, its child runs and its calls of entities in this process.
 
         The call returns when the run has ended, or needs something from outside, such as a signal.
         """
@@ -275,6 +290,8 @@ class Orchestrator:
         else:
             # Inside a step, the run's id is known only after the start.
             Worker(self._runtime.config, for_one_run(*prepared.start())).run()
+        for run_id in runs_to_execute(self._runtime, prepared.ids[0]):
+            Worker(self._runtime.config, for_one_run(run_id)).run()
         return Run(self._runtime, *prepared.ids)
 
     async def arun(self, saga: Saga | str, input: Any = None, *, id: str | None = None) -> Run:
@@ -282,7 +299,10 @@ class Orchestrator:
         [run_id] = await asyncio.to_thread(
             lambda: start.prepare_to_run(self._runtime, saga, input, id).start()
         )
-        await BackgroundWorker(self._runtime.config, for_one_run(run_id))._run_to_end()
+        following, current = runs_to_execute(self._runtime, run_id), run_id
+        while current:
+            await BackgroundWorker(self._runtime.config, for_one_run(current))._run_to_end()
+            current = await asyncio.to_thread(next, following, "")
         return Run(self._runtime, run_id)
 
     def work(self, **options: Unpack[WorkOptions]) -> None:
@@ -358,7 +378,7 @@ class Orchestrator:
         *,
         status: str | Iterable[str] | None = None,
         saga: Saga | str | None = None,
-        labels: Mapping[str, str] | None = None,
+        labels: Mapping[str, LabelValue] | None = None,
         waiting_for: str | None = None,
         parent: str | None = None,
         since: datetime | Duration | None = None,
@@ -381,7 +401,7 @@ class Orchestrator:
         *,
         saga: Saga | str | None = None,
         step: Step[Any] | str | None = None,
-        labels: Mapping[str, str] | None = None,
+        labels: Mapping[str, LabelValue] | None = None,
         error_type: str | None = None,
         after: str | None = None,
         limit: int = 100,
@@ -474,6 +494,41 @@ class Orchestrator:
     apause = awaitable(pause)
     aresume = awaitable(resume)
 
+    # Entities
+
+    def entity(self, entity: Entity[S] | str, key: Key) -> EntityHandle[S]:
+        """Returns a handle on the entity with this key. Every key has an entity, so nothing is created."""
+        return EntityHandle(self._runtime, entity, key)
+
+    def entities(
+        self,
+        entity: Entity[Any] | str | None = None,
+        *,
+        prefix: str = "",
+        after: EntityStatus | tuple[str, str] | None = None,
+        limit: int = 100,
+    ) -> list[EntityStatus]:
+        """Returns the entities that have ever been called, in order of name and key.
+
+        `prefix` picks the keys of `entity` that begin with it. To get the next page, pass the previous page's
+        last entry, or its name and key, as `after`.
+        """
+        name = (
+            None
+            if entity is None
+            else check_entity_name(entity.name if isinstance(entity, Entity) else entity)
+        )
+        if (prefix := check_name(prefix, "prefix", empty=True)) and name is None:
+            raise InvalidInput("A prefix picks among the keys of one kind of entity, so name that entity.")
+        last = (after.entity, after.key) if isinstance(after, EntityStatus) else after
+        last = last and (check_entity_name(last[0]), check_entity_key(last[1]))
+        limit = check_int(limit, "limit", 0, MAX_PAGE)
+        return self._runtime.read(
+            lambda connection, _: entity_queries.statuses(connection, name, prefix, last, limit)
+        )
+
+    aentities = awaitable(entities)
+
     # Facts, markers, decisions and views
 
     @property
@@ -542,7 +597,7 @@ class Orchestrator:
         step: Step[Any] | str | None = None,
         since: datetime | Duration | None = None,
         until: datetime | Duration | None = None,
-        labels: Mapping[str, str] | None = None,
+        labels: Mapping[str, LabelValue] | None = None,
         archived: bool = False,
     ) -> list[Event]:
         """Returns the matching events whose position in the log is greater than `after`, oldest first.

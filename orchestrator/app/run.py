@@ -1,20 +1,24 @@
 """This module defines `Run`, the handle on one run, and how it sends commands and waits for the run's end."""
 
+import builtins
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from datetime import datetime
 from functools import partial
-from typing import Any, TypeVar, overload
+from typing import Any, Generic, overload
+
+from typing_extensions import TypeVar
 
 from orchestrator import current_attempt
 from orchestrator.app import start
 from orchestrator.app.argument_checks import event_filter, name_or_none, point
 from orchestrator.app.runtime import Runtime
-from orchestrator.async_wrappers import Waiting, await_on, awaitable, block_on
+from orchestrator.async_wrappers import Waiting, await_on, awaitable, block_on, polling
 from orchestrator.durations import Duration, timeout_or_none
 from orchestrator.engine.external_transaction import ExternalTransaction
 from orchestrator.engine.run_stream import Stream, replay_records
 from orchestrator.engine.transaction import Transaction
+from orchestrator.errors import NotFound
 from orchestrator.events.envelope import RUN_PREFIX, Event
 from orchestrator.history import replay
 from orchestrator.history.brief import brief
@@ -32,7 +36,8 @@ from orchestrator.rules.run import CancelRun
 from orchestrator.rules.signals import SignalRun
 from orchestrator.rules.state import OPEN_STATUSES
 from orchestrator.saga import codec_metadata
-from orchestrator.saga.codec import encode_untyped
+from orchestrator.saga.codec import ANY_JSON, Codec, codec_of, encode_untyped
+from orchestrator.saga.compiler import Program
 from orchestrator.saga.mermaid import flowchart
 from orchestrator.saga.step import Step, name_of
 from orchestrator.store import log, log_scans, orm_session
@@ -40,15 +45,18 @@ from orchestrator.store.connection import Connection
 from orchestrator.store.orm_session import AnySession
 
 T = TypeVar("T")
+Out = TypeVar("Out", covariant=True, default=Any)
 
 # The events that `despite_progress` does not ignore: each records an operator's action on a run, or
 # changes which actions are possible.
 SIGNIFICANT_EVENTS = sorted(
-    {"EscalationResolved"} | state_machine.WHOLE_RUN_EVENTS - {"RunStarted", "RunReleased", "RunReopened"}
+    {"EscalationResolved"}
+    | state_machine.WHOLE_RUN_EVENTS
+    - {"RunStarted", "RunReleased", "RunQueued", "RunReopened", "RunContinued", "SignalKept"}
 )
 
 
-class Run:
+class Run(Generic[Out]):
     """A `Run` is a handle on one run, with which you wait for the run, act on it and read its history.
 
     The handle holds only the run's `id`, so every method reads the database again. The methods that read the
@@ -92,11 +100,14 @@ class Run:
     @overload
     def result(self, timeout: Duration | None = None, *, of: Step[T]) -> T: ...
     @overload
-    def result(self, timeout: Duration | None = None, *, of: str | None = None) -> Any: ...
+    def result(self, timeout: Duration | None = None, *, of: None = None) -> Out: ...
+    @overload
+    def result(self, timeout: Duration | None = None, *, of: str | None) -> Any: ...
     def result(self, timeout: Duration | None = None, *, of: Step[Any] | str | None = None) -> Any:
-        """Blocks until the run completes, and returns the result of the step `of`.
+        """Blocks until the run completes, and returns its result, or else the result of the step `of`.
 
-        The default step is the last one declared. The result is decoded as the step's return type if this
+        A run's result is what its workflow returned, or the result of the last step of its graph. For a step
+        that was called more than once, `of` means the first call, and "charge#2" the second. The result is decoded as the step's return type if this
         application has the saga, and is plain JSON otherwise. Raises `RunFailed` if the run cannot complete,
         and `TimeoutError` after `timeout`.
         """
@@ -105,10 +116,34 @@ class Run:
     @overload
     async def aresult(self, timeout: Duration | None = None, *, of: Step[T]) -> T: ...
     @overload
-    async def aresult(self, timeout: Duration | None = None, *, of: str | None = None) -> Any: ...
+    async def aresult(self, timeout: Duration | None = None, *, of: None = None) -> Out: ...
+    @overload
+    async def aresult(self, timeout: Duration | None = None, *, of: str | None) -> Any: ...
     async def aresult(self, timeout: Duration | None = None, *, of: Step[Any] | str | None = None) -> Any:
         """Waits until the run completes, and returns a step's result. This is the async form of `result`."""
         return await await_on(_wait_for_result(self._runtime, self._stream, timeout, of))
+
+    @overload
+    def published(self, name: str, timeout: Duration | None = None, *, type: builtins.type[T]) -> T: ...
+    @overload
+    def published(self, name: str, timeout: Duration | None = None, *, type: Any = None) -> Any: ...
+    def published(self, name: str, timeout: Duration | None = None, *, type: Any = None) -> Any:
+        """Returns the latest value that the run has published under this name, waiting for one if need be.
+
+        The value is decoded as `type`, and is plain JSON without it. Raises `TimeoutError` after `timeout`,
+        and `NotFound` if the run has ended without publishing it.
+        """
+        return block_on(_wait_for_published(self._runtime, self._stream, name, timeout, type))
+
+    @overload
+    async def apublished(
+        self, name: str, timeout: Duration | None = None, *, type: builtins.type[T]
+    ) -> T: ...
+    @overload
+    async def apublished(self, name: str, timeout: Duration | None = None, *, type: Any = None) -> Any: ...
+    async def apublished(self, name: str, timeout: Duration | None = None, *, type: Any = None) -> Any:
+        """Returns or waits for a published value. This is the async form of `published`."""
+        return await await_on(_wait_for_published(self._runtime, self._stream, name, timeout, type))
 
     def _brief_status(self) -> BriefStatus:
         return _read_brief_status(self._runtime, self._stream)
@@ -364,12 +399,43 @@ def _wait_for_result(
     status = yield from _wait_until(runtime, stream, _outcome_is_known, timeout)
     name, step = step_with_result(status, None if of is None else name_of(of))
     program = runtime.registry.program(status.saga, status.saga_version)
-    codec = of._compile().result if isinstance(of, Step) else program.results.get(name) if program else None
+    codec = (
+        of._compile().result if isinstance(of, Step) else _result_codec(program, name) if program else None
+    )
     result = runtime.config.storage.artifacts.load(step._stored())
     if codec is None or step.status == "skipped" or (result is None and step.error):
         return codec_metadata.remove(result)
     decode = codec.decode if step.items is None else codec.decode_each
     return decode(result, f"The stored result of step {name!r}")
+
+
+def _result_codec(program: Program, name: str) -> Codec | None:
+    """Returns the codec for the result of a graph's step, or of a call such as "charge#2"."""
+    if name in program.results or program.called is None:
+        return program.results.get(name)
+    step = program.called.find(name) or program.called.find(name.rpartition("#")[0])
+    return step._result_codec() if step else None
+
+
+def _wait_for_published(
+    runtime: Runtime, stream: str, name: str, timeout: Duration | None, value_type: Any
+) -> Waiting[Any]:
+    name, run_id = check_name(name, "A published value's name"), stream.removeprefix(RUN_PREFIX)
+    what = f"The published value {name!r}"
+    codec = ANY_JSON if value_type is None else codec_of(value_type, what)
+
+    def read() -> list[Any] | None:
+        # The status is read first, so a value that was published just before the end is not missed.
+        status = _read_brief_status(runtime, stream).status
+        found = runtime.read(lambda connection, _: runs.published(connection, stream, name))
+        if not found and status not in OPEN_STATUSES:
+            raise NotFound(f"Run {run_id!r} has ended as {status}, and has not published {name!r}.")
+        return found or None
+
+    [stored] = yield from polling(
+        read, timeout_or_none(timeout), lambda: f"Run {run_id!r} has not published {name!r} yet."
+    )
+    return codec.decode_foreign(stored, what)
 
 
 def _has_ended(status: str, outcome: str) -> bool:

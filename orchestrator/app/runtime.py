@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from orchestrator.coordination import owned_resources
+from orchestrator.coordination import deferred_work
 from orchestrator.coordination.facts import writes as fact_writes
 from orchestrator.coordination.requester import RemoteRequester, Requester
 from orchestrator.durations import Duration, micros, seconds
@@ -36,6 +36,7 @@ from orchestrator.store.database import Database
 from orchestrator.thread_pool import ThreadPool
 from orchestrator.worker.config import AppConfig
 from orchestrator.worker.middleware_and_lifespan import Lifespan, Middleware
+from orchestrator.worker.paused_passes import PausedPasses
 
 if TYPE_CHECKING:
     from orchestrator.worker.dramatiq.middleware import BrokerBinding
@@ -59,6 +60,8 @@ class AppOptions:
     redactor: Redactor
     folders: Folders
     retention: Retention | None
+    # Returns the `Run` with an id. That class needs this module, so this module cannot import it.
+    run_handle: "Callable[[Runtime, str], Any]"
 
 
 class Runtime:
@@ -199,7 +202,8 @@ class Runtime:
             self.broker_binding.publisher.offer(lanes)
 
     def close(self) -> None:
-        """Ends idle threads, sends the broker's pending messages, and closes the connections."""
+        """Ends paused functions and idle threads, sends the broker's messages, and closes the connections."""
+        self.config.paused.end_all()
         self.config.threads.stop_idle_threads()
         if self.broker_binding is not None:
             self.broker_binding.publisher.flush()
@@ -211,7 +215,7 @@ class Runtime:
         The engine calls `declare` in its first write, to save the application's queue settings and the like.
         """
         threads, options = ThreadPool(), self._options
-        engine = Engine(database, owned_resources.settle_or_defer, threads)
+        engine = Engine(database, deferred_work.settle_or_defer, threads)
         engine.cache.pending_declarations = declare
         self._config = AppConfig(
             engine,
@@ -227,6 +231,8 @@ class Runtime:
             fact_types=options.fact_types,
             views=options.views,
             redactor=options.redactor,
+            paused=PausedPasses(engine),
+            run_handle=partial(options.run_handle, self),
         )
         self._notifier = RunNotifier(engine)
         if self.broker_binding is not None:

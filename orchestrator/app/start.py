@@ -14,16 +14,17 @@ from orchestrator import current_attempt
 from orchestrator.app.runtime import Runtime
 from orchestrator.async_wrappers import off_event_loop
 from orchestrator.clock import now_us
+from orchestrator.coordination.entities import writes as entity_writes
 from orchestrator.current_attempt import CallArguments, NestedRequest
 from orchestrator.durations import Duration, seconds
 from orchestrator.engine import queues
 from orchestrator.engine.external_transaction import ExternalTransaction
 from orchestrator.engine.transaction import Transaction
-from orchestrator.errors import Conflict, DefinitionError, InvalidInput, LimitExceeded
+from orchestrator.errors import Conflict, DefinitionError, InvalidInput, LimitExceeded, short_repr
 from orchestrator.events.decoding import decode
 from orchestrator.events.envelope import RUN_PREFIX
 from orchestrator.events.plan import OnFailure, StepPlan
-from orchestrator.events.types import RunStarted, ScheduleSet
+from orchestrator.events.types import RunStarted, ScheduleSet, Source
 from orchestrator.limits import (
     MAX_PRIORITY,
     MAX_SCHEDULE_CHARS,
@@ -49,9 +50,10 @@ from orchestrator.rules.seeds_and_hashes import derive, digest
 from orchestrator.saga import codec_errors
 from orchestrator.saga.codec import Codec
 from orchestrator.saga.compiler import Program, standalone_task, without_code
+from orchestrator.saga.debounce import Debounce
 from orchestrator.saga.retry import Retry
 from orchestrator.saga.saga import Saga
-from orchestrator.scheduling import schedules
+from orchestrator.scheduling import debouncing, schedules
 from orchestrator.store import log, orm_session
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import Busy
@@ -94,6 +96,8 @@ class PendingRun:
     stream: str
     command: StartRun
     may_exist: bool
+    # For a debounced start: the stream of the earlier run that has taken this one's input instead.
+    joined: str | None = None
 
 
 class _RejectedInput(NamedTuple):
@@ -113,19 +117,20 @@ class PreparedStarts(NamedTuple):
     runtime: Runtime
     program: Program
     new: list[PendingRun]
+    debounce: Debounce | None = None
 
     @property
     def ids(self) -> list[str]:
-        return [run.stream.removeprefix(RUN_PREFIX) for run in self.new]
+        return [(run.joined or run.stream).removeprefix(RUN_PREFIX) for run in self.new]
 
     def start(self, session: object = None) -> list[str]:
         """Stores the runs in one transaction, which is `session` if given, and returns their ids."""
-        if current_attempt.current.get() is None:
+        if (attempt := current_attempt.current.get()) is None:
             return self._commit(session)
         with _once_per_step(self.runtime, self.program, self.new, in_session=session is not None) as is_due:
             if is_due:
                 self._commit(session)
-        return self.ids
+        return self.ids if self.debounce is None else attempt._remembered("debounced start", lambda: self.ids)
 
     def _commit(self, session: object) -> list[str]:
         runtime, graph = self.runtime, self.program.graph
@@ -161,6 +166,11 @@ class PreparedStarts(NamedTuple):
 
     def _execute(self, transaction: Transaction, *, lock_queues: bool = True) -> None:
         graph, actor = self.program.graph, self.runtime.actor
+        if self.debounce is not None:
+            run = self.new[0]
+            run.joined = debouncing.join_burst(transaction, graph, self.debounce, run.command.input, actor)
+            if run.joined is not None:
+                return
         size = _CHUNK if len(self.new) > _MAX_CACHED_STARTS else _MAX_CACHED_STARTS
         for offset in range(0, len(self.new), size):
             if offset:
@@ -177,7 +187,16 @@ class PreparedStarts(NamedTuple):
                 queues.check_depth(transaction, graph, len(absent), lock=lock_queues)
             for run in chunk:
                 run.may_exist = True
-                transaction.execute(transaction.get_or_create(run.stream, graph, actor), run.command, actor)
+                if run.command.source is None:
+                    transaction.execute(
+                        transaction.get_or_create(run.stream, graph, actor), run.command, actor
+                    )
+                else:
+                    entity_writes.start_call(
+                        transaction, run.stream.removeprefix(RUN_PREFIX), graph, run.command, actor
+                    )
+        if self.debounce is not None:
+            debouncing.begin_burst(transaction, graph, self.debounce, self.ids[0], actor)
 
     def _adopt_equal_inputs(self, transaction: Transaction) -> bool:
         """Keeps a repeated start from conflicting just because its input was serialized differently.
@@ -198,7 +217,7 @@ def prepare(
     runtime: Runtime,
     program: Program,
     requests: Sequence[StartRequest],
-    labels: Mapping[str, str] | None = None,
+    labels: object = None,
     delay: Duration | None = None,
     priority: int = 0,
 ) -> PreparedStarts:
@@ -224,6 +243,17 @@ def prepare(
         command.trace = spans.begin(saga, run_id) if spans else None
         new.append(PendingRun(RUN_PREFIX + run_id, command, may_exist=request.id is not None))
     return PreparedStarts(runtime, program, new)
+
+
+def prepare_debounced(prepared: PreparedStarts, debounce: object) -> PreparedStarts:
+    """Makes a prepared start join the burst of starts that `debounce` describes."""
+    if not isinstance(debounce, Debounce):
+        raise InvalidInput(f"debounce must be a Debounce(key, period), not {short_repr(debounce)}.")
+    [run] = prepared.new
+    if run.may_exist or run.command.delay:
+        raise InvalidInput("A debounced start takes no id and no delay, since the burst decides both.")
+    run.command.delay = debouncing.delay_s(debounce, 0)
+    return with_any_delay(prepared)._replace(debounce=debounce)
 
 
 def _encode_input(runtime: Runtime, codec: Codec, request: StartRequest) -> Any:
@@ -356,7 +386,12 @@ def _once_per_step(
             [run.command.input for run in new], lambda: [*stored_inputs().values()], has_same_inputs
         )
 
-    stem = f"start {shorten(saga)}" + (f" as {shorten(' '.join(given_ids))}" if given_ids else "")
+    source = new[0].command.source if new else None
+    stem = (
+        f"start {shorten(saga)}"
+        + (f" of {shorten(source.key or '')}" if source else "")
+        + (f" as {shorten(' '.join(given_ids))}" if given_ids else "")
+    )
     inputs = [
         repr(each.input) if isinstance(each := run.command.input, _RejectedInput) else each for run in new
     ]
@@ -447,6 +482,10 @@ def prepare_rerun(
     command = prepared.new[0].command
     command.priority, command.rerun_of = original.priority, run_id
     command.key, command.assign = original.key, original.assign
+    if original.source is not None and original.source.entity is not None:
+        command.source = Source(
+            entity=original.source.entity, key=original.source.key, has_id=new_id is not None
+        )
     command.options = {"labels": original.labels, "priority": original.priority, "key": original.key}
     return prepared
 

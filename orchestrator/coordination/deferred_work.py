@@ -2,18 +2,19 @@
 
 A write to a shared fact (a versioned value) or a group decision (a vote, consensus or auction) leaves an
 outbox entry when it cannot wake all the waiting tasks. So does a run that cannot end the auctions or marker
-claims that its steps own. Workers process those entries along with their timers.
+claims that its steps own, or cannot pass its entity's turn on. Workers process those entries along with their timers.
 """
 
 from orchestrator.coordination import owned_resources, wake_ups
 from orchestrator.coordination.decisions import queries as decision_queries
 from orchestrator.coordination.decisions import writes as decision_writes
+from orchestrator.coordination.entities import writes as entity_writes
 from orchestrator.engine.loaded_runs import UnreadableRelative
 from orchestrator.engine.projector import awaited_stream
 from orchestrator.engine.run_stream import Stream
 from orchestrator.engine.transaction import Transaction
 from orchestrator.events.decoding import Unreadable
-from orchestrator.events.envelope import DECISION_PREFIX, RUN_PREFIX
+from orchestrator.events.envelope import DECISION_PREFIX, ENTITY_PREFIX, RUN_PREFIX
 from orchestrator.limits import MAX_COUNT
 from orchestrator.queries.ready_tasks import LaneFilter
 from orchestrator.rules.state import TaskState
@@ -26,10 +27,26 @@ _SOON_US = 3_000_000
 _MAX_CHECKED = 100
 
 
+def settle_or_defer(transaction: Transaction, stream: Stream, tasks: list[TaskState], actor: str) -> None:
+    """Ends the auctions and marker claims that these tasks may no longer keep, or else updates the entity.
+
+    If any of those is locked or unreadable, it leaves an outbox entry so that a worker tries later.
+    """
+    try:
+        if tasks:
+            owned_resources.settle(transaction, stream, tasks, actor)
+        else:
+            entity_writes.settle(transaction, stream, actor)
+    except UnreadableRelative:
+        raise
+    except (Busy, Unreadable):
+        transaction.defer_to_outbox(stream.id)
+
+
 def process(transaction: Transaction, stream_id: str, entries: list[str], actor: str) -> bool:
     """Does a stream's follow-up work, such as waking the tasks that wait for it, and clears its outbox.
 
-    The stream is a run, a shared fact or a group decision, and `entries` are its outbox entries. Returns
+    The stream is a run, an entity, a shared fact or a group decision, and `entries` are its outbox entries. Returns
     False if another transaction's locks prevented any progress.
     """
     made_progress = True
@@ -40,6 +57,9 @@ def process(transaction: Transaction, stream_id: str, entries: list[str], actor:
                 _end_wait_if_met(transaction, stream, task, actor, lock=False)
             if stream.state.has_owned:
                 owned_resources.settle(transaction, stream, list(stream.state.tasks.values()), actor)
+            entity_writes.settle(transaction, stream, actor)
+        elif stream_id.startswith(ENTITY_PREFIX):
+            entity_writes.advance(transaction, stream_id, actor)
         elif version := current_version(transaction, stream_id):
             # Any new outbox entry that this leaves goes to the back, so it delays no other entry.
             made_progress = wake_ups.wake(transaction, stream_id, version, actor)
@@ -86,8 +106,10 @@ def current_version(transaction: Transaction, stream_id: str, after_version: int
     """Locks a shared fact (a versioned value) or a group decision, such as a vote, and returns its version.
 
     A decision that is still open or escalated counts as version 0. A fact that is already past
-    `after_version` is not locked.
+    `after_version` is not locked. The run of an entity's handler counts as version 1 once it has ended.
     """
+    if stream_id.startswith(RUN_PREFIX):
+        return int(transaction.get(stream_id).state.ended_us is not None)
     if stream_id.startswith(DECISION_PREFIX):
         state = decision_writes.lock_and_catch_up(transaction, stream_id.removeprefix(DECISION_PREFIX))
         return state.version if state and state.ends_waits else 0

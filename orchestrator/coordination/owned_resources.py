@@ -10,15 +10,12 @@ from orchestrator.coordination.decisions import writes as decision_writes
 from orchestrator.coordination.facts.rules import Origin
 from orchestrator.coordination.markers import rules as marker_rules
 from orchestrator.coordination.markers import writes as marker_writes
-from orchestrator.engine.loaded_runs import UnreadableRelative
 from orchestrator.engine.run_stream import Stream
 from orchestrator.engine.transaction import Transaction
-from orchestrator.events.decoding import Unreadable
 from orchestrator.events.envelope import RUN_PREFIX
 from orchestrator.events.types import Owned
 from orchestrator.rules.owned_resources import RecordOwnership, disposition_of
 from orchestrator.rules.state import TaskState
-from orchestrator.store.database import Busy
 
 
 def take(transaction: Transaction, origin: Origin, owned: Owned) -> None:
@@ -30,19 +27,6 @@ def take(transaction: Transaction, origin: Origin, owned: Owned) -> None:
         transaction.execute(
             transaction.get(RUN_PREFIX + origin.run), RecordOwnership(origin.task, owned), origin.actor
         )
-
-
-def settle_or_defer(transaction: Transaction, stream: Stream, tasks: Iterable[TaskState], actor: str) -> None:
-    """Ends the auctions and the claims on markers (contested keys) that these tasks may no longer keep.
-
-    If an auction or a marker is locked or unreadable, it leaves an outbox entry so that a worker tries later.
-    """
-    try:
-        settle(transaction, stream, tasks, actor)
-    except UnreadableRelative:
-        raise
-    except (Busy, Unreadable):
-        transaction.defer_to_outbox(stream.id)
 
 
 def settle(transaction: Transaction, stream: Stream, tasks: Iterable[TaskState], actor: str) -> None:

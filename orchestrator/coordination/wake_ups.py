@@ -78,12 +78,15 @@ def wake_task(
 ) -> None:
     """Wakes one task of a locked run, if it is still waiting for the stream `awaited` to reach `version`."""
     transaction.apply_run_timeout(stream, actor)
-    task = stream.state.tasks[task_id]
-    wait, met_us = task.wait, transaction.now_us
-    if wait is None or awaited_stream(wait) != awaited or wait.after_version >= version:
+    task, met_us = stream.state.tasks.get(task_id), transaction.now_us
+    if task is None or (wait := task.wait) is None or wait.topic is None:
+        return
+    if awaited_stream(wait) != awaited or wait.after_version >= version:
         return
     if wait.kind == "decision":
         met_us = transaction.decisions[awaited.removeprefix(DECISION_PREFIX)].nominal_since_us
+    elif wait.kind == "entity":
+        met_us = transaction.get(awaited).state.ended_us or met_us
     elif task.due_us is not None and task.due_us <= met_us:
         # The wait's timeout has passed, so what matters is whether the fact was written before it.
         transaction.flush()

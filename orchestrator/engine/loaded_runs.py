@@ -12,6 +12,7 @@ from orchestrator.engine.run_stream import Stream, apply_record
 from orchestrator.events.decoding import Unreadable
 from orchestrator.events.envelope import Record
 from orchestrator.queries.run_search import no_such_run
+from orchestrator.store import log
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import Busy
 from orchestrator.store.statement_builders import PROVISIONAL_ORIGIN
@@ -244,7 +245,11 @@ class LoadedRuns:
                 self._mark_unreadable(record.stream, Unreadable(cache.unreadable_trees[record.stream]))
             elif record.stream not in self._read_errors:
                 try:
-                    streams[record.stream] = apply_record(graph_of, streams.get(record.stream), record)
+                    if (stream := streams.get(record.stream)) is None and record.version > 1:
+                        # The read has begun where the run last continued as new.
+                        first = log.of_stream(self.connection, record.stream, limit=1)[0]
+                        stream = apply_record(graph_of, None, first)
+                    streams[record.stream] = apply_record(graph_of, stream, record)
                 except Unreadable as error:
                     self._mark_unreadable(record.stream, error)
         self._locked_roots.update(locked)

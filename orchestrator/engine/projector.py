@@ -5,24 +5,26 @@ Each row is a function of its stream's state alone, so rebuilding a table from t
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from pydantic_core import to_json
-from sqlalchemy import true, update
+from sqlalchemy import bindparam, delete, null, true, update
 
 from orchestrator.events.envelope import DECISION_PREFIX, FACT_PREFIX, RUN_PREFIX
 from orchestrator.events.types import Payload, ScheduleFired, ScheduleSet
 from orchestrator.queries.projection_rows import RunFields, TaskFields
 from orchestrator.queries.run_counts import OUTCOMES
-from orchestrator.queries.run_status import RunStatus, describe_waits, status_of
+from orchestrator.queries.run_status import RunStatus, describe_waits, selected_signals, status_of
 from orchestrator.rules import cron
-from orchestrator.rules.state import RunState, TaskState, WaitState
+from orchestrator.rules.lanes import shorten
+from orchestrator.rules.state import ChildState, RunState, TaskState, WaitState
 from orchestrator.rules.tasks import lane_and_key_of, revoke_at
 from orchestrator.rules.waits import BeginWait
 from orchestrator.store import label_pair_index
 from orchestrator.store.connection import Connection, Row
 from orchestrator.store.statement_builders import Insert, Statement, among, columns_from
-from orchestrator.store.tables import LABELS, REGISTERS, RUN_COUNTS, RUNS, TASKS
+from orchestrator.store.tables import LABEL_PAIRS, LABELS, PUBLISHED, REGISTERS, RUN_COUNTS, RUNS, TASKS
 
 _RUNS = Insert(
     RUNS,
@@ -32,7 +34,31 @@ _TASKS = Insert(TASKS, replace=columns_from(TASKS, "phase"))
 _LABELS = Insert(LABELS)
 _RUN_COUNTS = Insert(RUN_COUNTS, add=OUTCOMES)
 _REGISTERS = Insert(REGISTERS, replace=("version", "due_us"))
-_COMPACTED = Statement(update(RUNS).where(among(RUNS.c.stream, "streams")).values(compacted=true()))
+_PUBLISHED = Insert(PUBLISHED, replace=("value",))
+_COMPACTED = Statement(
+    update(RUNS).where(among(RUNS.c.stream, "streams")).values(compacted=true(), continued=null())
+)
+_REPLACE_IN_RUN = Statement(
+    update(RUNS)
+    .where(RUNS.c.stream == bindparam("of"))
+    .values(input=bindparam("new_input"), labels=bindparam("new_labels"), continued=bindparam("version"))
+)
+_DELETE = {
+    table: Statement(delete(table).where(table.c.stream == bindparam("of")))
+    for table in (TASKS, LABELS, LABEL_PAIRS)
+}
+_STREAM_PREFIXES = {"fact": FACT_PREFIX, "decision": DECISION_PREFIX, "entity": RUN_PREFIX}
+
+
+@dataclass(slots=True)
+class Replaced:
+    """`Replaced` says which of a run's seldom changing parts its new events have replaced."""
+
+    input: bool = False
+    labels: bool = False
+    # The run has continued as new, so the rows of its earlier tasks must go.
+    tasks: bool = False
+    published: dict[str, Any] = field(default_factory=dict)
 
 
 class RunChange(Protocol):
@@ -47,6 +73,7 @@ class RunChange(Protocol):
     # The run's outcome before the new events, if it had already ended.
     ended_as: str | None
     changed_tasks: dict[int, TaskState]
+    replaced: Replaced | None
 
     @property
     def tree_origin(self) -> int: ...
@@ -63,7 +90,9 @@ def project(connection: Connection, changes: Iterable[RunChange]) -> None:
                 ended[change.ended_as] -= 1
             if state.ended_us is not None:
                 ended[state.outcome] += 1
-        if change.is_new:
+        if change.replaced is not None:
+            _project_replaced(connection, change, change.replaced)
+        if change.is_new or (change.replaced is not None and change.replaced.labels):
             labels += label_rows(stream, origin, state)
         tree_origin = change.tree_origin
         for task in change.changed_tasks.values():
@@ -73,6 +102,27 @@ def project(connection: Connection, changes: Iterable[RunChange]) -> None:
             connection.insert(statement, rows)
     if ended:
         add_run_counts(connection, ended)
+
+
+def _project_replaced(connection: Connection, change: RunChange, replaced: Replaced) -> None:
+    stream, state = change.id, change.state
+    if replaced.input or replaced.labels:
+        new = {"new_input": _json(state.input), "new_labels": _json(state.labels)}
+        connection.send(_REPLACE_IN_RUN, of=stream, version=state.continued_version or None, **new)
+    for table, is_replaced in (
+        (TASKS, replaced.tasks),
+        (LABELS, replaced.labels),
+        (LABEL_PAIRS, replaced.labels),
+    ):
+        if is_replaced:
+            connection.send(_DELETE[table], of=stream)
+    if replaced.published:
+        connection.insert(_PUBLISHED, published_rows(stream, replaced.published))
+
+
+def published_rows(stream: str, published: Mapping[str, Any]) -> list[Row]:
+    """Returns one row for each value that a run has published."""
+    return [(stream, shorten(name), _json(value)) for name, value in published.items()]
 
 
 def add_run_counts(connection: Connection, changes: Mapping[str, int]) -> None:
@@ -85,7 +135,7 @@ def add_run_counts(connection: Connection, changes: Mapping[str, int]) -> None:
 
 
 def project_compaction(connection: Connection, streams: list[str]) -> None:
-    """Marks these runs as compacted (moved to the archive). Nothing else in their rows changes."""
+    """Marks these runs as compacted (moved to the archive). Workers then read them from their snapshots."""
     connection.send(_COMPACTED, streams=streams)
 
 
@@ -142,6 +192,7 @@ def run_row(stream: str, origin: int, state: RunState, *, whole: bool = True) ->
         _json(state.labels) if whole and state.labels else "{}",
         _json(state.input) if whole else "",
         _json(state.unconsumed) if state.unconsumed else None,
+        state.continued_version or None,
     )
 
 
@@ -187,8 +238,8 @@ def status_of_state(state: RunState) -> RunStatus:
 
 
 def awaited_stream(wait: WaitState | BeginWait) -> str:
-    """Returns the stream of the shared fact (a versioned value) or group decision that a task waits for."""
-    return f"{FACT_PREFIX if wait.kind == 'fact' else DECISION_PREFIX}{wait.topic}"
+    """Returns the stream of the shared fact, group decision or entity's run that a task waits for."""
+    return f"{_STREAM_PREFIXES[wait.kind]}{wait.topic}"
 
 
 def awaits_entry(stream: str, after_version: int) -> str:
@@ -204,10 +255,16 @@ def awaits_entry(stream: str, after_version: int) -> str:
 def _task_awaits(wait: WaitState) -> str:
     if wait.topic is not None:
         return awaits_entry(awaited_stream(wait), wait.after_version)
-    return "children:" if wait.children else f"{wait.kind}:{wait.signal or wait.name}"
+    if wait.signals:
+        return f"signal:{wait.signals[0]}" if len(wait.signals) == 1 else selected_signals(wait.signals)
+    if wait.kind == "sleep":
+        return f"sleep:{wait.name}"
+    return "children:" if any(type(each) is ChildState for each in wait.members) else "calls:"
 
 
 def _run_awaits(state: RunState) -> str | None:
+    if state.gated and state.source is not None and state.source.entity is not None:
+        return None if state.open else "entity:"
     if state.gated:
         return "turn:" if state.undoing else "siblings:"
     return "children:" if state.ended_us is None and len(state.open) == state.open_hooks else None

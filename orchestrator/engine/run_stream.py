@@ -3,12 +3,21 @@
 from collections.abc import Iterable
 from itertools import takewhile
 
-from orchestrator.engine.projector import status_of_state
+from pydantic_core import to_json
+
+from orchestrator.engine.projector import Replaced, status_of_state
 from orchestrator.errors import LeaseLost
 from orchestrator.events.decoding import decode, misplaced
 from orchestrator.events.envelope import RUN_PREFIX, Record
 from orchestrator.events.snapshots import RunSnapshot
-from orchestrator.events.types import RunStarted
+from orchestrator.events.types import (
+    InputReplaced,
+    LabelsSet,
+    Payload,
+    RunContinued,
+    RunStarted,
+    ValuePublished,
+)
 from orchestrator.queries.run_status import RunStatus
 from orchestrator.queries.saga_plans import Graphs, Plans
 from orchestrator.rules.state import RunState, TaskState
@@ -26,7 +35,7 @@ class Stream:
 
     __slots__ = (
         *("changed_tasks", "ended_as", "epoch", "hash", "id", "is_contended", "is_in_doubt", "is_new"),
-        *("origin", "root", "root_origin", "run_changed", "size_bytes", "state"),
+        *("origin", "root", "root_origin", "replaced", "run_changed", "size_bytes", "state"),
     )
 
     def __init__(self, stream_id: str, state: RunState, origin: int) -> None:
@@ -51,6 +60,22 @@ class Stream:
         self.run_changed = False
         self.ended_as: str | None = None
         self.changed_tasks: dict[int, TaskState] = {}
+        self.replaced: Replaced | None = None
+
+    def on_replacing(self, event: Payload) -> None:
+        """Notes an event that replaces the run's input, its labels, a published value, or all its tasks."""
+        replaced = self.replaced = self.replaced or Replaced()
+        if type(event) is ValuePublished:
+            replaced.published[event.key] = event.value
+        elif type(event) is LabelsSet:
+            replaced.labels = True
+        else:
+            replaced.input = True
+        if type(event) is RunContinued:
+            replaced.tasks, self.size_bytes = True, _BYTES_PER_RUN + len(to_json(event))
+            self.changed_tasks.clear()
+        elif type(event) is InputReplaced:
+            self.changed_tasks.update(self.state.open)
 
     @property
     def tree_origin(self) -> int:
@@ -68,15 +93,17 @@ def apply_record(graph_of: Graphs, stream: Stream | None, record: Record) -> Str
             stream.root = RUN_PREFIX + event.lineage.root
     try:
         if stream is None or not (
-            # A snapshot may skip versions, because compaction removes the events before it.
+            # These events may skip versions, because they hold all that is needed of the events before them.
             record.version == event.through + 1 > stream.state.version
-            if type(event) is RunSnapshot
+            if type(event) is RunSnapshot or type(event) is RunContinued
             else record.version == stream.state.version + 1
         ):
             raise LookupError(record.version)
         evolve(stream.state, event, record.at_us)
     except LookupError as error:
         raise misplaced(record) from error
+    if type(event) is RunContinued:
+        stream.size_bytes = _BYTES_PER_RUN
     stream.hash = record.hash
     stream.size_bytes += len(record.data) + BYTES_PER_EVENT
     return stream

@@ -22,16 +22,22 @@ from orchestrator.errors import Conflict
 from orchestrator.events.envelope import DECISION_PREFIX, PLAN_PREFIX, RUN_PREFIX, NewRecord, new_record
 from orchestrator.events.types import (
     Checkpointed,
+    InputReplaced,
+    LabelsSet,
     Payload,
     PlanRecorded,
+    RunContinued,
     RunEnded,
     RunStarted,
+    StepCalled,
     TaskAssigned,
     TaskClaimed,
     TaskCompleted,
     TaskDeferred,
+    TaskDue,
     TaskEnqueued,
     TaskStolen,
+    ValuePublished,
 )
 from orchestrator.limits import MAX_NAME_CHARS
 from orchestrator.observability import tracing
@@ -52,15 +58,18 @@ from orchestrator.store.statement_builders import PROVISIONAL_ORIGIN
 
 T = TypeVar("T")
 
-# Ends the auctions and marker claims that some tasks of a run own. Its last argument is the actor. The
-# application supplies `coordination.owned_resources.settle_or_defer`, which the engine is not allowed to
-# import.
+# Ends the auctions and marker claims that some tasks of a run own, and passes an entity's turn to or from
+# the run. Its last argument is the actor. The application supplies `coordination.deferred_work.settle_or_defer`,
+# which the engine is not allowed to import.
 SettleOwnership = Callable[["Transaction", Stream, list[TaskState], str], None]
 
 # These events change only a task's row. After any other event the run's row is written too.
-_TASK_ONLY_EVENTS = frozenset({TaskEnqueued, TaskAssigned, TaskStolen, TaskClaimed, TaskCompleted})
+_TASK_ONLY_EVENTS = frozenset(
+    {TaskEnqueued, StepCalled, TaskAssigned, TaskStolen, TaskClaimed, TaskCompleted}
+)
 # These events end no other worker's claim, and set no timer beyond those that their task's row shows.
 _ROUTINE_EVENTS = _TASK_ONLY_EVENTS | {RunStarted, RunEnded, Checkpointed}
+_REPLACING_EVENTS = frozenset({InputReplaced, RunContinued, LabelsSet, ValuePublished})
 # A transaction lists the tasks that it leaves ready, up to this many.
 _MAX_LISTED_READY = 1_024
 _MAX_RECORDED_PLANS = 10_000
@@ -361,6 +370,7 @@ class Transaction:
             self._notify(stream)
             stream.is_new = stream.run_changed = False
             stream.changed_tasks.clear()
+            stream.replaced = None
         self._unflushed, self.changed, self.has_flushed = [], {}, True
         self.queues.tasks_are_fresh = False
 
@@ -437,7 +447,8 @@ class Transaction:
         state, kind = stream.state, type(event)
         task_id = event.task if event.of_task else None  # type: ignore[attr-defined]
         if cause is None and task_id is not None:
-            cause = state.tasks[task_id].version
+            # A task that a function creates has no event yet, so its cause is its creator's latest event.
+            cause = (state.tasks.get(task_id) or state.tasks[event.of]).version  # type: ignore[attr-defined]
         record = new_record(event, stream.id, state.version + 1, now_us, actor, cause, stream.hash)
         self.appended += 1
         self._unflushed.append(record)
@@ -445,6 +456,8 @@ class Transaction:
         stream.size_bytes += len(record.data) + BYTES_PER_EVENT
         was_undoing = state.stop_us is not None
         evolve(state, event, now_us)
+        if kind in _REPLACING_EVENTS:
+            stream.on_replacing(event)
         if task_id is not None:
             task = stream.changed_tasks[task_id] = state.tasks[task_id]
             if task.role == "fallback" and task.of is not None:
@@ -464,6 +477,12 @@ class Transaction:
         if kind not in _TASK_ONLY_EVENTS or state.children:
             stream.run_changed = True
             self.needs_sweep |= kind not in _ROUTINE_EVENTS
+            if (
+                state.source
+                and state.source.entity
+                and (kind is RunEnded or (kind is TaskDue and state.gated))
+            ):
+                self._owners.append((stream, []))
             if state.undoing and not was_undoing:
                 # Each running task now has a time by which it must stop.
                 stream.changed_tasks.update(state.open)

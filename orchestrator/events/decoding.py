@@ -9,17 +9,17 @@ from typing import Any
 from pydantic_core import ValidationError, from_json, to_json
 
 from orchestrator.errors import StoreError
-from orchestrator.events import decisions, facts_and_markers, snapshots, types
+from orchestrator.events import decisions, entities, facts_and_markers, snapshots, types
 from orchestrator.events.envelope import METADATA_MARK, Record
 from orchestrator.events.types import Payload
 
 # These classes only hold fields that several event types share.
-_BASES = Payload, types.TaskEvent, types.CallEvent, decisions.DecisionOpening
+_BASES = Payload, types.TaskEvent, types.CallEvent, decisions.DecisionOpening, entities.EntityEvent
 
 # Every event type, by the name that it is stored under.
 EVENT_TYPES: dict[str, type[Payload]] = {
     name: kind
-    for module in (types, facts_and_markers, decisions, snapshots)
+    for module in (types, facts_and_markers, decisions, entities, snapshots)
     for name, kind in vars(module).items()
     if isinstance(kind, type) and issubclass(kind, Payload) and kind not in _BASES
 }

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from pydantic_core import to_json
 
 from orchestrator.durations import in_words
-from orchestrator.events import decisions, facts_and_markers, snapshots, types
+from orchestrator.events import decisions, entities, facts_and_markers, snapshots, types
 from orchestrator.events.decoding import EVENT_TYPES
 from orchestrator.events.envelope import Event
 from orchestrator.events.types import Payload, Role, TaskEvent
@@ -30,6 +30,7 @@ ROLE_NOUNS: dict[Role, str] = {
     "fallback": "fallback",
     "hook": "hook",
     "deadline": "run",
+    "wait": "wait",
 }
 ESCALATION_REASONS: dict[types.EscalationReason, str] = {
     "policy": "The step has failed permanently, and its on_failure is to escalate.",
@@ -37,11 +38,13 @@ ESCALATION_REASONS: dict[types.EscalationReason, str] = {
     "mismatch": "What is stored does not fit the code, or is missing. Deploy or restore, and then retry.",
     "exhausted": "It has failed permanently, and nothing can take its place.",
     "loop": "Triggers seem to be in a loop. `retry` lets this one run, and `abandon` drops it.",
+    "limit": "The run has made as many calls as it may. Deploy code that continues as new, and then retry.",
 }
 _AFTER_FAILURE = {
     "skip": ", so it is undone and skipped",
     "fallback": ", so it is undone and its fallback runs",
-    "stop": ", when the run's undo had already begun",
+    "stop": ", when its undo had already begun",
+    "raise": ", so it is undone and its caller gets the error",
 }
 _RESOLUTIONS = {
     "retry": "gave {} a fresh set of attempts",
@@ -149,6 +152,7 @@ def describe(event: Payload, details: EventDetails) -> Description:
         if isinstance(event, TaskEvent)
         else _describe_run_event(event, details)
         or _describe_decision_event(event, details)
+        or _describe_entity_event(event, details)
         or _describe_other_event(event, details)
     )
     if description is None:
@@ -228,7 +232,16 @@ def _describe_run_event(event: Payload, details: EventDetails) -> Description | 
         case types.UndoStarted():
             return f"the run's undo began, because {details.failed_task or f'step {event.step!r}'} had failed"
         case types.RunReleased():
-            return f"{run} was released by its parent, to start or to run its compensations"
+            return f"{run} got its turn to start, or to run its compensations"
+        case types.RunQueued():
+            return f"{run} joined its entity's queue, since its delay was over"
+        case types.InputReplaced():
+            replaced = f"replaced the run's input{details.value(' with ', event.input)}"
+            return Description(replaced + _delay(", to begin in ", event.delay), by=details.actor)
+        case types.RunContinued():
+            return f"{run} continued as new{details.value(', with input ', event.input)}"
+        case types.SignalKept():
+            return f"the unconsumed signal {event.name!r} was kept"
         case types.RunAbandoned():
             return Description("the run was abandoned", event.reason)
         case types.SignalReceived():
@@ -253,6 +266,9 @@ def _run_origin(event: types.RunStarted, actor: str) -> str:
         return f"by its parent, run {event.lineage.parent!r}"
     if source and source.fact is not None:
         return f"by version {source.version} of fact {source.fact!r}, which {actor} wrote"
+    if source and source.entity is not None:
+        caller = actor if source.caller is None else f"run {source.caller!r}"
+        return f"by {caller}, as a call of entity {source.entity!r} with the key {source.key!r}"
     if source:
         return f"as the award of auction {source.auction!r}"
     return f"by {actor}" + (f", as a rerun of {event.rerun_of!r}" if event.rerun_of else "")
@@ -261,6 +277,8 @@ def _run_origin(event: types.RunStarted, actor: str) -> str:
 def _describe_task_event(event: TaskEvent, details: EventDetails) -> Description | str | None:
     task, actor = task_name_of(event), details.actor
     match event:
+        case types.StepCalled():
+            return f"{task} was called{details.value(' with ', event.arguments or None)}"
         case types.TaskEnqueued():
             return f"{task} was enqueued{_delay(', to be ready in ', event.delay)}"
         case types.TaskDue():
@@ -286,6 +304,8 @@ def _describe_task_event(event: TaskEvent, details: EventDetails) -> Description
         case types.LeaseExpired():
             attempt = f"attempt {details.claim.attempt} of " if details.claim else ""
             return f"the lease on {attempt}{task} expired, unrenewed by worker {event.worker!r}"
+        case types.TaskCompleted(continues=True):
+            return f"{task} asked to continue as new"
         case types.TaskCompleted():
             return f"{task} completed{details.value(' with ', event.result)}"
         case types.TaskFailed():
@@ -297,6 +317,18 @@ def _describe_task_event(event: TaskEvent, details: EventDetails) -> Description
             return Description(resolution, event.reason, event.by, via(event.by, actor))
         case types.TaskCancelled():
             return f"{task} was cancelled"
+        case types.StopRequested():
+            return f"{task} was asked to stop, in order to be undone"
+        case types.CallsCancelled():
+            return f"{task} cancelled {list_names(event.names)}"
+        case types.WorkCommitted():
+            return f"{task} committed, so what has completed is final"
+        case types.LabelsSet():
+            return f"{task} set the labels {list_names(event.labels)}"
+        case types.ValuePublished():
+            return f"{task} published {event.key!r}{details.value(' = ', event.value)}"
+        case types.StateChanged():
+            return f"{task} changed its entity's state{details.value(' to ', event.state)}"
         case types.StepSkipped():
             return f"{task} was skipped"
         case types.LateResult():
@@ -322,6 +354,8 @@ def _describe_task_event(event: TaskEvent, details: EventDetails) -> Description
             return _emission(task, event.type, event.data, details)
         case types.WaitStarted():
             return f"{task} began to wait for {_awaited(event)}"
+        case types.WaitEnded(outcome="failed", child=None):
+            return f"{task} waited for {event.call!r}, which failed"
         case types.WaitEnded(outcome="failed"):
             return f"{task} waited for child run {event.child!r}, which did not complete"
         case types.WaitEnded(outcome="timed_out"):
@@ -359,8 +393,20 @@ def _failure(event: types.TaskFailed, claim: types.TaskClaimed | None) -> str:
 
 
 def _awaited(event: types.WaitStarted) -> str:
-    if event.kind in ("gather", "first"):
-        return f"{'the first of ' if event.kind == 'first' else ''}its children ({event.name!r})"
+    members = " and ".join(
+        noun for noun, names in (("calls", event.calls), ("children", event.children)) if names
+    )
+    match event.kind:
+        case "gather" | "first":
+            return f"{'the first of ' if event.kind == 'first' else ''}its {members} ({event.name!r})"
+        case "select":
+            return f"the first of {list_names([*event.signals, *event.calls, *event.children])}"
+        case "undo":
+            return f"the undo of a scope's {members}"
+        case "outcomes":
+            return list_names(event.calls) or "the next of its calls and waits to end"
+        case "entity":
+            return f"run {event.topic!r} of an entity"
     awaited = event.topic or event.signal or event.name
     return f"{event.kind} {awaited!r}" + ("" if awaited == event.name else f" ({event.name!r})")
 
@@ -497,4 +543,20 @@ def _describe_other_event(event: Payload, details: EventDetails) -> Description 
             return Description(f"revoked token {name}", by=actor)
         case snapshots.ArchiveWritten():
             return f"{counted(event.events, 'event')} of {counted(event.runs, 'run')} went to an archive file"
+    return None
+
+
+def _describe_entity_event(event: Payload, details: EventDetails) -> str | None:
+    entity = f"entity {details.subject}"
+    match event:
+        case entities.EntityCalled():
+            behind = f", behind {counted(event.waiting, 'other call')}" if event.waiting else ""
+            return f"{entity} accepted run {event.run!r}{behind}"
+        case entities.EntityCallAwaited():
+            return f"run {event.current!r} of {entity} began to wait for run {event.awaits[-1][1]!r}"
+        case entities.EntityCallEnded():
+            state = details.value(", and left the state ", event.state)
+            return f"run {event.run!r} of {entity} ended as {event.status}{state}"
+        case entities.BurstStarted():
+            return f"a new burst of debounced starts began, with run {event.run!r}"
     return None

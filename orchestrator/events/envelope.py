@@ -24,6 +24,8 @@ MARKER_PREFIX = "marker:"
 TRIGGER_PREFIX = "trigger:"
 DECISION_PREFIX = "decision:"
 TOKEN_PREFIX = "token:"
+ENTITY_PREFIX = "entity:"
+DEBOUNCE_PREFIX = "debounce:"
 # This stream has one event for each archive file.
 ARCHIVE_STREAM = "archive:files"
 # An event's JSON ends with this field if a user's value in it may have metadata (see

@@ -78,9 +78,9 @@ class StepPlan(_FrozenModel):
     """A `StepPlan` describes one step of a saga.
 
     A `remote` step is claimed by an external agent. With `undo_unfinished`, the step is compensated even if
-    it started and gave no result. `when`, `each`, `key` and `affinity` say whether the step has a function
-    for its condition, its fan-out items, its fairness key and its worker affinity. A preparation task calls
-    those functions before the step runs.
+    it started and gave no result. `when`, `each`, `key`, `affinity` and `pin` say whether the step has a
+    function for its condition, its fan-out items, its fairness key, its preferred worker and its only worker.
+    A preparation task calls those functions before the step runs.
     """
 
     name: str
@@ -97,13 +97,15 @@ class StepPlan(_FrozenModel):
     key: bool = False
     affinity: bool = False
     breaker: BreakerPlan | None = None
+    pin: bool = False
 
 
 class Plan(_FrozenModel):
     """A `Plan` describes one version of a saga, with its steps in the order of their declaration.
 
     `timeout` is the run's timeout in seconds. `grace` is how many seconds running steps get to stop when an
-    undo begins.
+    undo begins. A `workflow` has one step, which is its function. The steps that a function calls are not in
+    the plan, but in the run's `StepCalled` events.
     """
 
     saga: str
@@ -113,6 +115,7 @@ class Plan(_FrozenModel):
     timeout: float | None = None
     on_end: ActionPlan | None = None
     on_escalation: ActionPlan | None = None
+    workflow: bool = False
 
     def digest(self) -> str:
         """Returns the hash of the plan's content, which serves as the plan's id."""

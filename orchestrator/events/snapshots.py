@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, StringConstraints
 
+from orchestrator.events.plan import StepPlan
 from orchestrator.events.types import Failure, Outcome, Payload, Role, UndoOutcome
 
 # A SHA-256 in hexadecimal. Hashes are used as file names, so the pattern keeps out any other path.
@@ -32,6 +33,21 @@ class UndoSummary(BaseModel):
     writes: dict[str, Any] = {}
 
 
+class CallSummary(BaseModel):
+    """A `CallSummary` keeps what a run knew of one call of a step when its events moved to the archive.
+
+    `caller` is the task that made the call, and the other fields are those of `StepCalled`. `arguments` are
+    kept only if the call was undone.
+    """
+
+    caller: int
+    name: str
+    function: str | None = None
+    plan: StepPlan | None = None
+    level: int = 0
+    arguments: dict[str, Any] = {}
+
+
 class TaskSummary(BaseModel):
     """A `TaskSummary` keeps the final state of one task of a run whose events have moved to the archive.
 
@@ -39,7 +55,8 @@ class TaskSummary(BaseModel):
     task's last event. `late` holds the results that came after their claims were lost, by fencing token.
 
     Child runs are undone one dependency level at a time. If the undo of the task's children has begun, `told`
-    lists the levels that were told to run their compensations.
+    lists the levels that were told to run their compensations. `pin` is what the step's `pin` function
+    returned. `committed` means that `ctx.commit` has made the task final.
     """
 
     task: int
@@ -59,13 +76,17 @@ class TaskSummary(BaseModel):
     late: dict[int, Any] = {}
     undo: UndoSummary | None = None
     told: list[int] | None = None
+    call: CallSummary | None = None
+    pin: str | None = None
+    committed: bool = False
 
 
 class ChildSummary(BaseModel):
     """A `ChildSummary` keeps what a run knew of one child run when the run's events moved to the archive.
 
     `status` is the child's last final status that reached the parent, or null if none did. A child that
-    starts after other children has a higher `level` than they do.
+    starts after other children has a higher `level` than they do. `committed` means that `ctx.commit` has
+    made the child final.
     """
 
     id: str
@@ -76,6 +97,7 @@ class ChildSummary(BaseModel):
     level: int = 0
     status: Outcome | None = "completed"
     detached: bool = False
+    committed: bool = False
 
 
 class RunSnapshot(Payload):
@@ -94,6 +116,9 @@ class RunSnapshot(Payload):
     payloads, in the same order. `artifacts` lists every artifact (a large value stored as a file) that the
     run's events refer to. If an access token made a task's last claim on behalf of a worker of another name,
     `via` maps that claim's fencing token to the access token's name.
+
+    If the run's input or labels have changed since its first event, `input` is a list of the one latest
+    input, and `labels` has all the labels. `published` has the run's published values, by name.
     """
 
     through: int
@@ -122,6 +147,9 @@ class RunSnapshot(Payload):
     unconsumed: dict[str, int] = {}
     artifacts: list[Hash] = []
     via: dict[int, str] = {}
+    input: list[Any] = []
+    labels: dict[str, str] | None = None
+    published: dict[str, Any] = {}
 
 
 class ArchiveWritten(Payload):

@@ -8,17 +8,20 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel
 
-from orchestrator.events.plan import Plan, QueuePlan, TaskPolicy
+from orchestrator.events.plan import Plan, QueuePlan, StepPlan, TaskPolicy
 
 Outcome = Literal["completed", "compensated", "cancelled", "abandoned"]
 UndoOutcome = Literal["compensated", "cancelled"]
-AfterFailure = Literal["retry", "compensate", "skip", "fallback", "escalate", "stop"]
-# What a task is for. A run's timeout counts as task 0, so that it can escalate like any other task.
-Role = Literal["do", "undo", "prepare", "fallback", "hook", "deadline"]
+AfterFailure = Literal["retry", "compensate", "skip", "fallback", "escalate", "stop", "raise"]
+# What a task is for. A run's timeout counts as task 0, so that it can escalate like any other task. If a
+# function has several waits at once, each of them is a task, so that it has a row and a timer of its own.
+Role = Literal["do", "undo", "prepare", "fallback", "hook", "deadline", "wait"]
 FailureKind = Literal["error", "permanent", "breaker", "loop", "other"]
-EscalationReason = Literal["policy", "pivot", "mismatch", "exhausted", "loop"]
+EscalationReason = Literal["policy", "pivot", "mismatch", "exhausted", "loop", "limit"]
 Action = Literal["retry", "complete", "skip", "compensate", "abandon"]
-WaitKind = Literal["sleep", "signal", "gather", "first", "fact", "decision"]
+WaitKind = Literal[
+    "sleep", "signal", "gather", "first", "select", "fact", "decision", "entity", "undo", "outcomes"
+]
 WaitOutcome = Literal["elapsed", "signalled", "completed", "failed", "met", "timed_out"]
 DeferralScope = Literal["task", "key", "queue"]
 # An external agent takes tasks with `claim`. A guest works inside `run` or `drain`, and has no backlog.
@@ -78,16 +81,22 @@ class Lineage(BaseModel):
 
 
 class Source(BaseModel):
-    """A `Source` says what started a run automatically: a write to a fact (a shared value), or an auction.
+    """A `Source` says what started a run: a write to a fact (a shared value), an auction, or an entity.
 
     For a write, `fact` is the key and `version` the version that was written, and `depth` counts the writes
     in a row that each triggered a run. For the task of an auction's winner, `auction` is the auction's id.
+    For a call of an entity's handler, `entity` and `key` identify the entity. `caller` is the id of the run
+    that waits for the handler's result, if one does. If the call `has_id`, any run that repeats it may wait too.
     """
 
     fact: str | None = None
     version: int = 0
     depth: int = 0
     auction: str | None = None
+    entity: str | None = None
+    key: str | None = None
+    caller: str | None = None
+    has_id: bool = False
 
 
 class PlanRecorded(Payload):
@@ -138,7 +147,47 @@ class UndoStarted(Payload):
 
 
 class RunReleased(Payload):
-    """The parent let this child run go on, so it may now start, or may now run its compensations."""
+    """The run may now start, or may now run its compensations.
+
+    A child run is released by its parent, and a call of an entity once the earlier calls have ended.
+    """
+
+
+class RunQueued(Payload):
+    """The delay of this call of an entity was over, so the call joined the entity's queue."""
+
+
+class InputReplaced(Payload):
+    """A debounced start gave the run a new `input` before any step began. It now begins after `delay` s."""
+
+    input: Any
+    delay: float
+
+
+class RunContinued(Payload):
+    """The workflow began again with `input`. All that it did up to the version `through` is final.
+
+    The other fields repeat what the run keeps, so that a worker need not read the earlier events. `fences`
+    and `tasks` are the highest fencing token and task number. `signal_ids` has the name, id and payload's
+    hash of the latest signals that had an id, and `published` the names of the published values. The run times out at `deadline_us`, in microseconds since 1970
+    UTC. A `SignalKept` event follows for each unconsumed signal.
+    """
+
+    input: Any
+    through: int
+    fences: int
+    tasks: int
+    labels: dict[str, str] = {}
+    signal_ids: list[tuple[str, str, str]] = []
+    published: list[str] = []
+    deadline_us: int | None = None
+
+
+class SignalKept(Payload):
+    """A signal that no wait had consumed stayed buffered when the workflow began again."""
+
+    name: str
+    payload: Any = None
 
 
 class RunAbandoned(Payload):
@@ -203,13 +252,37 @@ class CallEvent(TaskEvent):
 class TaskEnqueued(TaskEvent):
     """A task was created. It becomes ready after `delay` seconds.
 
-    `of` is the task that this one undoes, is the fallback for, or reports on as a hook. If this task undoes
-    work that a worker went on with after losing its claim, `undoes` is that claim's fencing token.
+    `of` is the task that this one undoes, is the fallback for, waits for, or reports on as a hook. If this
+    task undoes work that a worker went on with after losing its claim, `undoes` is that claim's fencing
+    token.
     """
 
     delay: float = 0
     of: int | None = None
     undoes: int | None = None
+
+
+class StepCalled(TaskEnqueued):
+    """The function of the task `of` called a step with `arguments`, which created this task.
+
+    `step` names the call within the run: the first call of `charge` is "charge", and the second "charge#2".
+    `function` is the step's own name, if that differs. `plan` has the step's settings, unless they are the
+    same as at its previous call. `key`, `affinity` and `pin` are what the step's functions of those names
+    returned. `fence` is the caller's fencing token. `name`, `place`, `required` and `asked` let the caller
+    find the call when it runs again, as in `Checkpointed`.
+    """
+
+    fence: int
+    name: str
+    place: list[int] = []
+    required: bool = True
+    asked: str = ""
+    function: str | None = None
+    plan: StepPlan | None = None
+    arguments: dict[str, Any] = {}
+    key: str | None = None
+    affinity: str | None = None
+    pin: str | None = None
 
 
 class TaskDue(TaskEvent):
@@ -299,17 +372,20 @@ class TaskCompleted(TaskEvent):
 
     For a task that prepares a step, the result says whether the step runs, or how many items it has.
     `took_us` is how many microseconds the worker spent on the task, without the time that the claim took.
+    If `continues` is true, a workflow has called `continue_as_new`, and the result is its next input.
     """
 
     fence: int
     result: Any
     took_us: int = 0
+    continues: bool = False
 
 
 class TaskFailed(TaskEvent):
     """An attempt of the task failed with `error`, and `then` says what happens next.
 
-    A retry follows after `retry_in` seconds. `revoked` means that the engine took the claim away from the
+    With `raise`, a called step is undone, and its caller then gets `StepFailed`. A retry follows after
+    `retry_in` seconds. `revoked` means that the engine took the claim away from the
     worker. `fault` is `error` for an error or a timeout, `permanent` for `Permanent`, `breaker` for an open
     circuit breaker, `loop` for runs that trigger one another in a loop, or `other`. With `breaker` and `loop`
     the task was never claimed.
@@ -351,7 +427,46 @@ class EscalationResolved(TaskEvent):
 
 
 class TaskCancelled(TaskEvent):
-    """The task ended, together with any wait or claim, because its run is being undone or abandoned."""
+    """The task ended, together with any wait or claim, because it is being undone or is no longer needed."""
+
+
+class StopRequested(TaskEvent):
+    """The running task is to be undone while its run goes on. It has the plan's `grace` period to stop."""
+
+
+class CallsCancelled(TaskEvent):
+    """The task's function no longer wants the outcomes of the calls and waits in `names`.
+
+    The called steps are stopped and undone. The waits end, and a signal that one has consumed is buffered
+    again.
+    """
+
+    names: list[str]
+
+
+class WorkCommitted(CallEvent):
+    """The task called `ctx.commit`. The steps and child runs that have completed are never undone."""
+
+
+class LabelsSet(CallEvent):
+    """The task set these `labels` of the run. `numbers` and `times` name those that are not plain text."""
+
+    labels: dict[str, str]
+    numbers: list[str] = []
+    times: list[str] = []
+
+
+class ValuePublished(CallEvent):
+    """The task published `value` under the name `key`, for `run.published` to read."""
+
+    key: str
+    value: Any = None
+
+
+class StateChanged(TaskEvent):
+    """An entity's handler returned with this new `state`, which takes effect when the run completes."""
+
+    state: Any
 
 
 class StepSkipped(TaskEvent):
@@ -404,10 +519,11 @@ class RoutesListed(TaskEvent):
     """The task that prepares a step recorded what the step's `key` and `affinity` functions returned.
 
     `routes` has one pair of fairness key and worker affinity for the step, or one pair for each item in the
-    next batch of its items.
+    next batch of its items. If the step's `pin` is a function, `pins` has its result for each pair.
     """
 
     routes: list[tuple[str | None, str | None]]
+    pins: list[str | None] = []
 
 
 class AnswersStored(TaskEvent):
@@ -458,13 +574,21 @@ class WaitStarted(CallEvent):
     """The task gave up its claim in order to wait, for at most `seconds`. This does not use an attempt.
 
     `topic` is the id of the awaited vote, consensus or auction, or the key of a fact (a shared value) whose
-    version must exceed `after_version`.
+    version must exceed `after_version`, or the id of the run of an entity's handler. `calls` names called
+    steps, as `StepCalled.name` does. A `select` waits for the first of its `signals`, `children` and `calls`.
+    An `undo` begins to undo its `children` and `calls`, and waits for that.
+
+    If the task's role is `wait`, it waits on behalf of another task, which keeps its claim, `fence`. The kind
+    `outcomes` waits until more than `after_version` of the task's called steps and such waits have ended,
+    including any that `calls` names.
     """
 
     kind: WaitKind
     seconds: float | None = None
     signal: str | None = None
+    signals: list[str] = []
     children: list[str] = []
+    calls: list[str] = []
     topic: str | None = None
     after_version: int = 0
 
@@ -472,14 +596,17 @@ class WaitStarted(CallEvent):
 class WaitEnded(TaskEvent):
     """The task's wait ended with `outcome`.
 
-    The outcome `signalled` consumes the oldest signal of the awaited name. `child` is the child run that
-    decided the outcome. A successful wait for a fact (a shared value) or for a decision (such as a vote) ends
-    as `met`, and `version` is then the version of that fact or decision.
+    The outcome `signalled` consumes the oldest signal of the awaited name, which in a `select` is `signal`.
+    `child` is the child run, or `call` the called step, that decided the outcome. A successful wait for a
+    fact (a shared value) or for a decision (such as a vote) ends as `met`, and `version` is then the version
+    of that fact or decision.
     """
 
     name: str
     outcome: WaitOutcome
+    signal: str | None = None
     child: str | None = None
+    call: str | None = None
     version: int = 0
 
 

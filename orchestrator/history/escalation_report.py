@@ -233,7 +233,7 @@ def _effect_not_undone(name: str, step: StepState) -> StandingEffect | None:
         return None
     done = all(task.phase == "completed" for task in tasks)
     calls = (tasks[0].calls or {}) if step.items is None else {}
-    children = (child for task in tasks if task.child_group for child in task.child_group.children)
+    children = (child for task in tasks if task.started for child in task.started.children)
     results = tasks[0].result if step.items is None else [task.result for task in tasks[:_MAX_VALUE_CHARS]]
     return StandingEffect(
         step=name,

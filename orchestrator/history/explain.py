@@ -20,7 +20,7 @@ from orchestrator.history.time_breakdown import Span, Timeline
 from orchestrator.history.wait_reasons import waiting_reasons
 from orchestrator.queries.run_status import format_time
 from orchestrator.rules.state import DEADLINE_TASK, ChildState, RunState, Status
-from orchestrator.rules.undo import is_undone_with_task
+from orchestrator.rules.undo import is_being_undone
 from orchestrator.store import log_scans
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import Database
@@ -340,7 +340,7 @@ class _CauseChain:
 
 
 def _is_undone(child: ChildState) -> bool:
-    return child.dropped or is_undone_with_task(child)
+    return child.dropped or is_being_undone(child)
 
 
 def _milestone(state: RunState, record: Record, event: Payload) -> Cause:

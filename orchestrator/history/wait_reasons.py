@@ -17,7 +17,7 @@ from orchestrator.queries.saga_plans import Plans
 from orchestrator.queries.workers import WorkerDirectory
 from orchestrator.rules.escalations import allowed_resolutions
 from orchestrator.rules.lanes import read_lane, shorten
-from orchestrator.rules.state import RunState, TaskState, WaitState
+from orchestrator.rules.state import ChildState, RunState, TaskState, WaitState
 from orchestrator.rules.tasks import indexed_key_of, lane_of
 from orchestrator.store.connection import Connection
 from orchestrator.store.heartbeats import Heartbeat
@@ -77,7 +77,7 @@ class _BlockerSearch:
             return task.owner
         if task.phase == "ready":
             return lane_of(task), self._is_key_full(task)
-        return task.wait and (task.wait.kind, task.wait.signal, task.wait.topic)
+        return task.wait and (task.wait.kind, tuple(task.wait.signals), task.wait.topic)
 
     def describe_task(self, task: TaskState) -> str:
         """Returns what the task is waiting for, as the rest of a sentence that starts with its name."""
@@ -151,13 +151,15 @@ class _BlockerSearch:
         return bool(most and task.key and self._taken[task.action.queue, indexed_key_of(task)] >= most)
 
     def _awaited(self, wait: WaitState) -> str:
-        if wait.children:
-            return self._children([child.id for child in wait.children if child in wait.pending])
+        if children := [
+            each.id for each in wait.members if type(each) is ChildState and each in wait.pending
+        ]:
+            return self._children(children)
         if wait.kind == "fact":
             return f"fact {wait.topic!r} to pass version {wait.after_version}"
         if wait.kind == "decision":
             return f"the outcome of decision {wait.topic!r}"
-        return f"signal {wait.signal!r}" if wait.signal else f"the end of sleep {wait.name!r}"
+        return f"signal {wait.signals[0]!r}" if wait.signals else f"the end of sleep {wait.name!r}"
 
     def _children(self, ids: list[str]) -> str:
         """Names a few of the child runs, escalated ones first, each with what it is waiting for."""

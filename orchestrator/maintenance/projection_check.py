@@ -26,11 +26,21 @@ from orchestrator.events.facts_and_markers import MarkerClaimed, MarkerExpired, 
 from orchestrator.events.hash_chain import BrokenChain, checked
 from orchestrator.limits import MAX_POSITION
 from orchestrator.queries.saga_plans import Plans
+from orchestrator.rules.entity_turns import is_due_to_queue
 from orchestrator.rules.state import RunState
 from orchestrator.store import log, log_scans
 from orchestrator.store.connection import Connection, Row
 from orchestrator.store.statement_builders import Statement, indexed
-from orchestrator.store.tables import DECISIONS, LABEL_PAIRS, LABELS, MARKER_CLAIMS, REGISTERS, RUNS, TASKS
+from orchestrator.store.tables import (
+    DECISIONS,
+    LABEL_PAIRS,
+    LABELS,
+    MARKER_CLAIMS,
+    PUBLISHED,
+    REGISTERS,
+    RUNS,
+    TASKS,
+)
 
 Rows = dict[Table, list[Row]]
 
@@ -40,10 +50,11 @@ MAX_LISTED = 20
 LACKS_ROW = "lacks a row"
 
 # The projections in which each row is derived from the events of one stream.
-STREAM_TABLES = RUNS, TASKS, LABELS, LABEL_PAIRS, REGISTERS, DECISIONS, MARKER_CLAIMS
+STREAM_TABLES = RUNS, TASKS, PUBLISHED, LABELS, LABEL_PAIRS, REGISTERS, DECISIONS, MARKER_CLAIMS
 _REGISTER_PREFIXES = (
     *(envelope.BREAKER_PREFIX, envelope.SCHEDULE_PREFIX, envelope.QUEUE_PREFIX, envelope.WORKER_PREFIX),
     *(envelope.FACT_PREFIX, envelope.TYPE_PREFIX, envelope.TRIGGER_PREFIX, envelope.TOKEN_PREFIX),
+    *(envelope.ENTITY_PREFIX, envelope.DEBOUNCE_PREFIX),
 )
 
 
@@ -93,7 +104,8 @@ class RowDeriver:
             return _derive_marker(stream, records)
         [last] = deque(records, maxlen=1)
         if stream.startswith(_REGISTER_PREFIXES):
-            return ExpectedRows({REGISTERS: [_register_row(last)]}, last.version, stream)
+            is_busy = stream.startswith(envelope.ENTITY_PREFIX) and '"current":' in last.data
+            return ExpectedRows({REGISTERS: [_register_row(last)]}, last.version, stream, is_busy)
         if stream.startswith(envelope.PLAN_PREFIX) or stream == envelope.ARCHIVE_STREAM:
             return ExpectedRows({}, last.version, stream)
         raise from_newer_release(f"The stream {stream!r}")
@@ -105,6 +117,7 @@ class RowDeriver:
             stream.origin if stream.root == stream.id else self._first_position(stream.root, stream.id)
         )
         awaits_topic = any(task.wait and task.wait.topic is not None for task in state.open.values())
+        awaits_topic |= is_due_to_queue(state)
         ended_as = None if state.ended_us is None else state.outcome
         return ExpectedRows(
             rows_of_run(stream.id, stream.origin, root_origin, state),
@@ -130,6 +143,7 @@ def rows_of_run(stream: str, origin: int, root_origin: int, state: RunState) -> 
     return {
         RUNS: [projector.run_row(stream, origin, state)],
         TASKS: [projector.task_row(stream, root_origin, state, task) for task in state.tasks.values()],
+        PUBLISHED: projector.published_rows(stream, state.published),
         LABELS: projector.label_rows(stream, origin, state),
         LABEL_PAIRS: projector.label_pair_rows(stream, origin, state),
     }

@@ -25,6 +25,7 @@ class RunFields(NamedTuple):
     labels: str
     input: str
     unconsumed: str | None
+    continued: int | None
     version: int
 
 

@@ -15,13 +15,13 @@ from itertools import combinations
 from typing import Any, NamedTuple
 
 from pydantic_core import from_json
-from sqlalchemy import BigInteger, Select, Table, bindparam, select, text
+from sqlalchemy import BigInteger, Select, Table, Text, bindparam, func, select, text
 
 from orchestrator.durations import to_datetime
 from orchestrator.errors import NotFound
 from orchestrator.events.envelope import RUN_PREFIX
 from orchestrator.limits import MAX_POSITION, storable
-from orchestrator.queries.run_status import error_of
+from orchestrator.queries.run_status import SELECT_PREFIX, error_of, selected_signals
 from orchestrator.queries.token_restriction import TokenRestriction
 from orchestrator.store import label_pair_index
 from orchestrator.store.connection import Connection, Row
@@ -31,6 +31,7 @@ from orchestrator.store.statement_builders import (
     Statement,
     among,
     constant,
+    has_text,
     in_phase,
     indexed,
     leads_with,
@@ -174,6 +175,14 @@ _WAITING_HOOKS = Query(
     .where(TASKS.c.role == constant("hook"), unindexed(TASKS.c.awaits) == bindparam("value"))
     .order_by(TASKS.c.step),
 )
+# The same goes for the tasks that wait for the first of several signals.
+_SELECTING_TASKS = Query(
+    _IndexEntry,
+    in_phase(select(_own_origin.scalar_subquery(), TASKS.c.stream), "waiting", "waiting_for")
+    .where(TASKS.c.awaits > constant(SELECT_PREFIX), TASKS.c.awaits < constant(SELECT_PREFIX + "~"))
+    .where(has_text(TASKS.c.awaits, bindparam("value", type_=Text)))
+    .order_by(TASKS.c.awaits),
+)
 _latest = _entries(RUNS).where(RUNS.c.origin < _BEFORE).order_by(RUNS.c.origin.desc())
 _ALL = Query(_IndexEntry, _latest.limit(bindparam("limit")))
 _OPEN_CHILDREN = Query(
@@ -300,12 +309,12 @@ class _RunSearch:
         ends = {
             each: rows[-1].origin
             for each, rows in entries.items()
-            if len(rows) == size and each.query is not _WAITING_HOOKS
+            if len(rows) == size and each.query not in (_WAITING_HOOKS, _SELECTING_TASKS)
         }
         for index in self._indexes:
             # Once every waiting task has been read, the tasks of child runs are among them.
             has_all = index and index[0].query is _WAITING_TASKS and index[0] not in ends
-            ranges = index[:1] if has_all else index
+            ranges = index[:2] if has_all else index
             lowest = max((ends.get(each, 0) for each in ranges), default=0)
             found = (entry for each in ranges for entry in entries[each])
             yield _Candidates(lowest, [entry.stream for entry in found if lowest <= entry.origin < before])
@@ -338,6 +347,7 @@ def _indexes(run_filter: RunFilter) -> Iterator[list[_IndexRange]]:
         awaits = f"signal:{run_filter.signal}"
         yield [
             _IndexRange(_WAITING_TASKS, awaits),
+            _IndexRange(_SELECTING_TASKS, _among_selected(run_filter.signal)),
             _IndexRange(_OPEN_CHILDREN),
             _IndexRange(_WAITING_HOOKS, awaits),
         ]
@@ -345,6 +355,11 @@ def _indexes(run_filter: RunFilter) -> Iterator[list[_IndexRange]]:
     terms = label_pair_index.terms(run_filter.saga, run_filter.labels)[: label_pair_index.MAX_PAIRED + 1]
     for one, other in combinations(terms, 2):
         yield [_IndexRange(_BY_PAIR, other, one), _IndexRange(_BY_PAIR, *label_pair_index.UNPAIRED)]
+
+
+def _among_selected(signal: str) -> str:
+    """Returns the part of the `awaits` column by which a wait for several signals names this one."""
+    return selected_signals([signal]).removeprefix(SELECT_PREFIX)
 
 
 def _among_streams(query: _Select) -> _Select:
@@ -366,7 +381,11 @@ def _with_conditions(query: _Select, run_filter: RunFilter) -> _Select:
         waiting = select(TASKS.c.task).where(
             TASKS.c.stream == RUNS.c.stream,
             unindexed(TASKS.c.phase) == constant("waiting"),
-            TASKS.c.awaits == f"signal:{run_filter.signal}",
+            (TASKS.c.awaits == f"signal:{run_filter.signal}")
+            | (
+                (func.substr(TASKS.c.awaits, 1, len(SELECT_PREFIX)) == SELECT_PREFIX)
+                & has_text(TASKS.c.awaits, _among_selected(run_filter.signal))
+            ),
         )
         query = query.where(waiting.limit(1).scalar_subquery().is_not(None))
     return with_labels(query, run_filter.labels)

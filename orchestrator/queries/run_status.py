@@ -13,6 +13,7 @@ from orchestrator.errors import NotFound, RunFailed, did_you_mean
 from orchestrator.events.envelope import RUN_PREFIX
 from orchestrator.queries.projection_rows import RunFields, TaskFields
 from orchestrator.rules.graph import Graph
+from orchestrator.rules.lanes import shorten
 from orchestrator.rules.state import Phase, Status
 from orchestrator.saga import codec_metadata
 
@@ -20,9 +21,16 @@ _WAITS_WITHOUT_NAME = {
     "children": "its child runs",
     "siblings": "the runs that it comes after",
     "turn": "its turn in its parent's undo",
+    "entity": "the earlier calls of its entity",
 }
-_WAITS_WITH_TOPIC = {"fact": "a new version of fact {!r}", "decision": "the outcome of decision {!r}"}
+_WAITS_WITH_TOPIC = {
+    "fact": "a new version of fact {!r}",
+    "decision": "the outcome of decision {!r}",
+    "run": "the result of run {!r}, a call of an entity",
+}
 _MAX_NAMED = 5
+# The `awaits` column of a task that waits for the first of several signals begins with this.
+SELECT_PREFIX = "signals:"
 
 StepPhase: TypeAlias = Phase | Literal["pending", "preparing", "compensating", "compensated"]
 Progress: TypeAlias = tuple[float, float | None]
@@ -99,6 +107,9 @@ class RunStatus(_WithStoredJson):
     `version` is the version of the run's latest event. `input` and the steps' results are plain JSON. Once
     the run has ended, `unconsumed_signals` counts, by name, the signals that the run accepted and no step
     consumed.
+
+    `steps` also has each call of a step: "charge" is the first call of that step, and "charge#2" the second.
+    The last entry always holds the run's result. In a workflow, that entry stands for the function itself.
     """
 
     id: str
@@ -135,8 +146,17 @@ def status_of(
     """
     by_step: dict[str, list[TaskFields]] = defaultdict(list)
     for task in tasks:
-        if task.role not in ("hook", "deadline"):
+        if task.role not in ("hook", "deadline", "wait"):
             by_step[task.step].append(task)
+    nodes, progress = graph.nodes, progress or {}
+    steps = {
+        name: step_status(by_step.pop(name, None), progress, each=node.plan.each)
+        for name, node in nodes.items()
+    }
+    if by_step:
+        last, result = steps.popitem()
+        steps |= {name: _status_of_single(of_call, progress) for name, of_call in by_step.items()}
+        steps[last] = result
     return RunStatus(
         id=run.stream.removeprefix(RUN_PREFIX),
         saga=run.saga,
@@ -149,10 +169,7 @@ def status_of(
         created_at=to_datetime(run.created_us),
         ended_at=None if run.ended_us is None else to_datetime(run.ended_us),
         error=error_of(run.error, run.error_step),
-        steps={
-            name: step_status(by_step.get(name), progress or {}, each=node.plan.each)
-            for name, node in graph.nodes.items()
-        },
+        steps=steps,
         waiting_for=waiting_for,
         unconsumed_signals=from_json(run.unconsumed) if run.unconsumed else {},
     )._with_stored_json(run.input)
@@ -300,12 +317,17 @@ def describe_waits(run: RunFields, tasks: Iterable[TaskFields], others: Iterable
 
     A signal appears as its bare name, so that programs can compare the text with the name.
     """
-    waits = [(task.awaits, task.due_us) for task in tasks if task.awaits]
+    waits = [(task.awaits or "", task.due_us) for task in tasks if task.awaits not in (None, "calls:")]
     if run.awaits:
         waits.append((run.awaits, None))
     phrases = list(dict.fromkeys([*others, *(_describe_wait(*wait) for wait in waits)]))
     more = [f"{len(phrases) - _MAX_NAMED:,} more"] if len(phrases) > _MAX_NAMED else []
     return "; ".join(phrases[:_MAX_NAMED] + more) or None
+
+
+def selected_signals(names: Iterable[str]) -> str:
+    """Returns the `awaits` column of a task that waits for the first of these signals."""
+    return SELECT_PREFIX + "".join(f"\n{shorten(name)}" for name in names) + "\n"
 
 
 def format_time(at_us: int) -> str:
@@ -317,8 +339,18 @@ def _describe_wait(awaits: str, due_us: int | None) -> str:
     kind, _, name = awaits.partition(":")
     if kind == "sleep" and due_us is not None:
         return f"the end of sleep {name!r}, at {format_time(due_us)}"
+    if awaits.startswith(SELECT_PREFIX):
+        return " or ".join(name.strip("\n").split("\n"))
     if kind in _WAITS_WITH_TOPIC:
-        # The value is KIND:LENGTH:TOPIC:VERSION, and the topic may itself contain colons.
-        topic = name.partition(":")[2].rpartition(":")[0]
-        return _WAITS_WITH_TOPIC[kind].format(topic)
+        return _WAITS_WITH_TOPIC[kind].format(_topic_of(awaits))
     return _WAITS_WITHOUT_NAME.get(kind, name)
+
+
+def awaited_run(awaits: str | None) -> str | None:
+    """Returns the id of the entity's run that a task waits for, given its `awaits` column, or else None."""
+    return _topic_of(awaits) if awaits and awaits.startswith(RUN_PREFIX) else None
+
+
+def _topic_of(awaits: str) -> str:
+    # The value is KIND:LENGTH:TOPIC:VERSION, and the topic may itself contain colons.
+    return awaits.split(":", 2)[2].rpartition(":")[0]

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pydantic_core import from_json
 from sqlalchemy import BigInteger, bindparam, func, literal_column, select, text, tuple_, union_all
@@ -16,10 +16,11 @@ from orchestrator.queries.projection_rows import RunFields, TaskFields
 from orchestrator.queries.run_search import RunFilter, no_such_run, with_labels
 from orchestrator.queries.run_status import Progress, RunStatus, describe_waits, status_of
 from orchestrator.queries.saga_plans import Plans
+from orchestrator.rules.lanes import shorten
 from orchestrator.rules.state import OPEN_PHASES, OPEN_STATUSES, Status
 from orchestrator.store.connection import Connection, Row
 from orchestrator.store.statement_builders import Query, Statement, among, constant, in_phase, indexed
-from orchestrator.store.tables import EVENTS, LEASES, RUNS, TASKS, UNCOMPACTED
+from orchestrator.store.tables import EVENTS, LEASES, PUBLISHED, RUNS, TASKS, UNCOMPACTED
 
 _ENDED_PAGE = 500
 _RERUN_PAGE = 1_000
@@ -131,6 +132,11 @@ _RERUNS = Statement(
     .where(RUNS.c.origin > bindparam("after"), EVENTS.c.data.like(bindparam("pattern")))
     .order_by(RUNS.c.origin)
     .limit(_RERUN_PAGE)
+)
+_PUBLISHED = Statement(
+    select(PUBLISHED.c.value).where(
+        PUBLISHED.c.stream == bindparam("stream"), PUBLISHED.c.name == bindparam("name")
+    )
 )
 _CLAIM = Statement(
     select(TASKS.c.phase, TASKS.c.fence, TASKS.c.revoke_us, RUNS.c.outcome)
@@ -286,15 +292,22 @@ def already_rerun(connection: Connection, ids: Sequence[str]) -> set[str]:
     return found
 
 
-def claim_is_current(connection: Connection, stream: str, task: int, fence: int, *, stops: bool) -> bool:
+def published(connection: Connection, stream: str, name: str) -> list[Any]:
+    """Returns a list of the one value that the run has last published under this name, or an empty list."""
+    return [from_json(value) for (value,) in connection.rows(_PUBLISHED, stream=stream, name=shorten(name))]
+
+
+def claim_is_current(
+    connection: Connection, stream: str, task: int, fence: int, *, stops: bool, has_timeout: bool
+) -> bool:
     """Checks cheaply that the worker which claimed a task may still begin new work for it.
 
     False is not final: the caller must then consult the run's full state. `stops` says whether this task must
-    stop when its run is being undone.
+    stop when its run is being undone. `has_timeout` says that its time to stop, if any, can only be a timeout.
     """
     for phase, current_fence, revoke_us, outcome in connection.rows(_CLAIM, stream=stream, task=task):
         is_held = (phase, current_fence) == ("running", fence) and (
-            not revoke_us or connection.now_us() < revoke_us
+            not revoke_us or (has_timeout and connection.now_us() < revoke_us)
         )
         return is_held and (outcome == "completed" or not stops)
     return False

@@ -1,7 +1,7 @@
 """This module records what a step has done so far, to be replayed when the step's function runs again.
 
 A *pass* is one execution of a step's function from its first line. A wait or a retry leads to a new pass. A
-*call* is a checkpoint, a wait or the start of a child run. An *answer* is a value that the step read from its
+*call* is a checkpoint, a wait, a call of a step or the start of a child run. An *answer* is a value that the step read from its
 context, or an error that it caught. Answers are stored together with the next call.
 """
 
@@ -9,12 +9,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from types import MappingProxyType
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from orchestrator.events import types as events
-from orchestrator.events.types import CallEvent, CheckpointKind, Emission, Payload
+from orchestrator.events.types import CallEvent, CheckpointKind, Emission, Payload, StepCalled, WaitKind
+from orchestrator.rules import outcomes
 from orchestrator.rules.handler_registry import Command, decides, evolves
-from orchestrator.rules.state import RecordedAnswer, RecordedCall, RunState, TaskState
+from orchestrator.rules.state import CallState, RecordedAnswer, RecordedCall, RunState, StartedWork, TaskState
 from orchestrator.rules.tasks import is_from_holder, require_claim, task_event
 
 # The name of a call or an answer shows what kind it is. These parts of names are a stored format.
@@ -22,6 +23,8 @@ from orchestrator.rules.tasks import is_from_holder, require_claim, task_event
 CAUGHT_ERROR_PREFIX = "error "
 # An answer that holds the outcome of a claim on a marker:
 MARKER_CLAIM_PREFIX = "claim "
+# An answer that says that the function cancelled a call or a wait, and after how many seconds:
+CANCELLED_PREFIX = "cancel of "
 # A call that released a marker:
 MARKER_RELEASE_PREFIX = "release "
 # A call that was made in an `except` or `finally` block:
@@ -104,18 +107,24 @@ def call_events(
     The call's own event comes last. The events before it store the values that the step has newly read from
     `ctx`, and the errors that it has caught.
     """
-    trace, stored = command.trace, task.answers or {}
-    new = [
-        (key, value) for key, value in trace.answers.items() if key not in stored or stored[key].value is None
+    trace = command.trace
+    fields.update(name=command.name, place=list(trace.place), required=trace.required, asked=trace.asked)
+    return [
+        *answer_events(task, command.fence, trace.answers),
+        task_event(task, event_type, fence=command.fence, **fields),
     ]
+
+
+def answer_events(task: TaskState, fence: int, answers: Mapping[str, Any]) -> list[Payload]:
+    """Returns the events that store those of a step's reads and caught errors that are not stored yet."""
+    if not answers:
+        return []
+    stored = task.answers or {}
+    new = [(key, value) for key, value in answers.items() if key not in stored or stored[key].value is None]
     pages = (
         dict(new[start : start + _ANSWERS_PER_EVENT]) for start in range(0, len(new), _ANSWERS_PER_EVENT)
     )
-    fields.update(name=command.name, place=list(trace.place), required=trace.required, asked=trace.asked)
-    return [
-        *(task_event(task, events.AnswersStored, fence=command.fence, answers=page) for page in pages),
-        task_event(task, event_type, fence=command.fence, **fields),
-    ]
+    return [task_event(task, events.AnswersStored, fence=fence, answers=page) for page in pages]
 
 
 def checkpoints_in(calls: Mapping[str, RecordedCall]) -> dict[str, Any]:
@@ -156,6 +165,24 @@ def record_call_event(task: TaskState, event: CallEvent, call: RecordedCall) -> 
     note_progress(task, event)
 
 
+def record_subtask(
+    caller: TaskState,
+    subtask: TaskState,
+    event: CallEvent | StepCalled,
+    kind: WaitKind | Literal["step"],
+    value: Any,
+) -> None:
+    """Adds the beginning of a called step or a concurrent wait to the calls that its task will replay."""
+    if caller.calls is None:
+        caller.calls = {}
+    caller.calls[event.name] = RecordedCall(
+        kind, value, event.fence, required=event.required, asked=event.asked, attempt=caller.attempts
+    )
+    caller.may_have_effect = True
+    note_progress(caller, event)
+    outcomes.add_subtask(caller, subtask)
+
+
 def record_call(task: TaskState, name: str, call: RecordedCall) -> None:
     """Stores a `ctx` call, such as a checkpoint, in the task's state, with the current attempt's number."""
     if task.calls is None:
@@ -163,7 +190,7 @@ def record_call(task: TaskState, name: str, call: RecordedCall) -> None:
     task.calls[name], task.may_have_effect = call._replace(attempt=task.attempts), True
 
 
-def note_progress(task: TaskState, event: CallEvent) -> None:
+def note_progress(task: TaskState, event: CallEvent | StepCalled) -> None:
     """Restarts the task's count of attempts if this `ctx` call lies further into the step than any before.
 
     Progress is judged by the call's position, and not by whether its name is new. Otherwise a step that names
@@ -192,12 +219,38 @@ def forget(task: TaskState, entries: Iterable[str], *, is_deferral: bool = False
         elif entry in calls and _is_marker_release(entry):
             # The next pass claims the marker again, so it must also release the marker again.
             del calls[entry]
+        elif entry in calls and calls[entry].kind == "undo":
+            # The failure has passed through a scope, so the retry must do again what the scope has undone.
+            forget_undone(task, outcome_of(task, entry).members)
         elif call := calls.get(entry):
             # A different call may replace this one only after a deferral, or if this one is a write or was
             # made in an error handler. Otherwise a start or a signal with other arguments would be sent
             # twice.
             is_replaceable = is_deferral or call.effect == "write" or _is_in_error_handler(entry)
             calls[entry] = call._replace(required=False, forgotten=call.forgotten or is_replaceable)
+
+
+def outcome_of(task: TaskState, name: str) -> RecordedCall:
+    """Returns the record of how a task's call or wait has ended, or else the record of how it began."""
+    return (task.outcomes or {}).get(name) or (task.calls or {})[name]
+
+
+def forget_undone(task: TaskState, undone: Iterable[StartedWork]) -> None:
+    """Lets a task call steps and start children again that have been undone, and forgets the waits for them.
+
+    The function may then take another path, so it may leave out or replace the calls that came later.
+    """
+    calls, forgotten = task.calls or {}, set(undone)
+    names = {each.name for each in forgotten if each.name in calls and calls[each.name].value is each}
+    is_later = False
+    for name, call in list(calls.items()):
+        if name in names or not forgotten.isdisjoint(outcome_of(task, name).members):
+            is_later = True
+            del calls[name]
+            (task.outcomes or {}).pop(name, None)
+            (task.answers or {}).pop(CANCELLED_PREFIX + name, None)
+        elif is_later:
+            calls[name] = call._replace(required=False, forgotten=type(call.value) is CallState)
 
 
 def _is_outcome_of_call(answer_name: str) -> bool:

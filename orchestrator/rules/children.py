@@ -14,13 +14,13 @@ from orchestrator.errors import LimitExceeded
 from orchestrator.events import types as events
 from orchestrator.events.types import ChildOrder, Failure, Lineage, Outcome, Payload, UndoOutcome
 from orchestrator.limits import MAX_CHILD_DEPTH, MAX_CHILDREN, MAX_VALUE_BYTES
-from orchestrator.rules import checkpoints, undo, unneeded_children, waits
+from orchestrator.rules import checkpoints, outcomes, undo, unneeded_work
 from orchestrator.rules.checkpoints import NO_TRACE, CallTrace
 from orchestrator.rules.graph import Graph
 from orchestrator.rules.handler_registry import Command, decides, evolves
 from orchestrator.rules.run import StartRun, start_undo
 from orchestrator.rules.seeds_and_hashes import derive
-from orchestrator.rules.state import ChildGroup, ChildState, RecordedCall, RunState, TaskState
+from orchestrator.rules.state import ChildState, RecordedCall, RunState, StartedGroup, TaskState
 from orchestrator.rules.tasks import is_from_holder, require_may_begin_work, task_event
 
 # Starting a child
@@ -73,7 +73,7 @@ def _spawn(state: RunState, command: SpawnChild, now_us: int) -> list[Payload]:
 @evolves(events.ChildSpawned, valid_if=is_from_holder)
 def _on_spawned(state: RunState, event: events.ChildSpawned, at_us: int) -> TaskState:
     task = state.tasks[event.task]
-    group = task.child_group = task.child_group or ChildGroup()
+    group = task.started = task.started or StartedGroup()
     after = [state.children[each] for each in event.after]
     unmet = [earlier for earlier in after if earlier.status != "completed"]
     child = state.children[event.child] = ChildState(
@@ -88,9 +88,9 @@ def _on_spawned(state: RunState, event: events.ChildSpawned, at_us: int) -> Task
         after=after,
         detached=event.detached,
     )
-    group.children.append(child)
+    group.members.append(child)
     group.max_level = max(group.max_level, child.level)
-    if task.role != "hook" and not child.detached:
+    if task.purpose != "hook" and not child.detached:
         state.awaited_children[child] = None
     for earlier in unmet:
         earlier.followers.append(child)
@@ -119,7 +119,7 @@ def _on_told(state: RunState, event: events.ChildTold, at_us: int) -> TaskState:
     child = state.children[event.child]
     del state.orders_to_send[child]
     child.gated = False
-    if event.order in ("stop", "undo") and undo.is_undone_with_task(child):
+    if event.order in ("stop", "undo") and undo.is_being_undone(child):
         child.status, state.awaited_children[child] = None, None
     elif child.dropped:
         _await_dropped(state, child)
@@ -129,7 +129,7 @@ def _on_told(state: RunState, event: events.ChildTold, at_us: int) -> TaskState:
 def _await_dropped(state: RunState, child: ChildState) -> None:
     """Treats a child run whose result went unused as still open, until it reports the end of its undo."""
     child.status = None
-    if child.task.role != "hook":
+    if child.task.purpose != "hook":
         state.awaited_children[child] = None
 
 
@@ -176,19 +176,26 @@ class ChildUpdate(Command):
 @decides(ChildUpdate)
 def _record_update(state: RunState, update: ChildUpdate, now_us: int) -> list[Payload]:
     """Records a child run's reported status, but only where it differs from what the parent knows."""
-    child, changes = state.children[update.child], list[Payload]()
-    task = child.task
-    if task.role == "do" and not child.detached and update.past_pivot != (child.id in state.pivots):
+    # A run that has continued as new no longer knows its earlier children.
+    if (child := state.children.get(update.child)) is None:
+        return []
+    task, changes = child.task, list[Payload]()
+    is_left_alone = child.detached or undo.is_final(state, child)
+    if task.purpose == "forward" and not is_left_alone and update.past_pivot != (child.id in state.pivots):
         changes.append(task_event(task, events.ChildPivoted, child=child.id, passed=update.past_pivot))
     # A child may report its completion just before it receives the order to undo itself.
-    if update.status == child.status or (update.status == "completed" and undo.awaits_undo(child)):
+    if (
+        update.status == child.status
+        or undo.is_final(state, child)
+        or (update.status == "completed" and undo.awaits_undo(child))
+    ):
         return changes
     if update.status is None:
         return [*changes, task_event(task, events.ChildReopened, child=child.id)]
     # An ended parent records a child's end only if a hook or another child depends on it. If the parent is
     # undone later, its order makes the child report again.
     has_followers = any(each.detached or not state.abandoned for each in child.followers)
-    if state.ended_us is not None and task.role != "hook" and not has_followers:
+    if state.ended_us is not None and task.purpose != "hook" and not has_followers:
         return changes
     ended = task_event(
         task,
@@ -208,11 +215,11 @@ def _on_ended(state: RunState, event: events.ChildEnded, at_us: int) -> TaskStat
     state.awaited_children.pop(child, None)
     if event.status == "completed":
         child.result, child.too_large = event.result, event.too_large
-    waits.child_ended(state, child)
-    if undo.is_undone_with_task(child):
+    outcomes.wake_waiters(state, child)
+    if undo.is_being_undone(child):
         undo.child_status_changed(state, child)
     elif child.dropped:
-        unneeded_children.child_undone(state, child)
+        unneeded_work.child_undone(state, child)
     _start_or_cancel_followers(state, child)
     return child.task
 
@@ -220,7 +227,7 @@ def _on_ended(state: RunState, event: events.ChildEnded, at_us: int) -> TaskStat
 def _start_or_cancel_followers(state: RunState, child: ChildState) -> None:
     """Starts the child runs that depend on an ended child if it completed, and otherwise cancels them."""
     # An undo sends its own orders to the children that it covers.
-    is_undone = child.dropped or undo.is_undone_with_task(child)
+    is_undone = child.dropped or undo.is_being_undone(child)
     followers = [each for each in child.followers if each.detached or not is_undone]
     child.followers = [each for each in child.followers if is_undone and not each.detached]
     for follower in followers:
@@ -233,7 +240,7 @@ def _start_or_cancel_followers(state: RunState, child: ChildState) -> None:
 def _on_reopened(state: RunState, event: events.ChildReopened, at_us: int) -> TaskState:
     child = state.children[event.child]
     child.status = None
-    if undo.is_undone_with_task(child):
+    if undo.is_being_undone(child):
         state.awaited_children[child] = None
         undo.child_status_changed(state, child)
     elif child.dropped and state.ended_us is None:
@@ -295,7 +302,7 @@ def _forward_abandon(state: RunState, children: Iterable[ChildState]) -> list[Me
     """
     order = ParentOrder("abandon", "cancelled", f"A run above run {state.id!r} was abandoned.")
     return [
-        Message(child.id, order) for child in children if child.task.role != "hook" and not child.detached
+        Message(child.id, order) for child in children if child.task.purpose != "hook" and not child.detached
     ]
 
 
@@ -316,8 +323,10 @@ def _start_command(state: RunState, command: SpawnChild, event: events.ChildSpaw
 def _order_command(state: RunState, event: events.ChildTold) -> ParentOrder:
     if event.order == "abandon":
         return ParentOrder(event.order, "cancelled", f"Its parent, run {state.id!r}, was abandoned.")
-    if undo.is_undone_with_task(state.children[event.child]):
-        reason = f"Step {event.step!r} of its parent, run {state.id!r}, is being undone."
+    if undo.is_being_undone(state.children[event.child]):
+        child = state.children[event.child]
+        what = "Step" if child.task.started and child.batch is child.task.started.batch else "A scope in step"
+        reason = f"{what} {event.step!r} of its parent, run {state.id!r}, is being undone."
         return ParentOrder(event.order, state.undo_outcome or "compensated", reason)
     if state.children[event.child].dropped:
         reason = f"Step {event.step!r} of its parent, run {state.id!r}, has ended without its result."

@@ -13,7 +13,7 @@ from orchestrator.errors import Refused
 from orchestrator.events import types as events
 from orchestrator.events.plan import TaskPolicy
 from orchestrator.events.types import DeferralScope, Emission, Failure, Payload
-from orchestrator.rules import checkpoints, failures, late_results, tasks, undo, unneeded_children
+from orchestrator.rules import checkpoints, failures, late_results, tasks, undo, unneeded_work
 from orchestrator.rules.handler_registry import Command, always, decides, evolves
 from orchestrator.rules.seeds_and_hashes import same_value
 from orchestrator.rules.state import Route, RunState, TaskState
@@ -140,6 +140,12 @@ class CompleteTask(Command):
     expect: Mapping[str, int] | None = None
     # The checkpoints that the attempt made after it had lost its claim.
     late_checkpoints: dict[str, Any] | None = None
+    # From a preparation whose step has a `pin` function: its result for each route.
+    pins: Sequence[str | None] = ()
+    # From a workflow: the result is the input with which to continue as new.
+    continues: bool = False
+    # From an entity's handler that has changed the entity's state: a list of the one new state.
+    new_state: Sequence[Any] = ()
 
 
 @decides(CompleteTask)
@@ -154,14 +160,20 @@ def _complete(state: RunState, command: CompleteTask, now_us: int) -> list[Paylo
             failed, *consequences = failures.time_out(state, task)
             return [failed, _late_result(task, command), *consequences]
         completed = task_event(
-            task, events.TaskCompleted, fence=fence, result=command.result, took_us=command.took_us
+            task,
+            events.TaskCompleted,
+            fence=fence,
+            result=command.result,
+            took_us=command.took_us,
+            continues=command.continues,
         )
-        if not (command.pages or command.routes or command.emitted or task.child_group):
+        if not (command.pages or command.routes or command.emitted or task.started or command.new_state):
             return [completed]
         emitted = (
             task_event(task, events.Emitted, type=each.type, data=each.data) for each in command.emitted
         )
-        return [*_list_items(task, command), *unneeded_children.drop(state, task), completed, *emitted]
+        changed = (task_event(task, events.StateChanged, state=each) for each in command.new_state)
+        return [*_list_items(task, command), *unneeded_work.drop(state, task), *changed, completed, *emitted]
     end = state.ended_claims.get(fence)
     if end == "late" or (end == "completed" and same_value(task.result, command.result)):
         return []
@@ -171,11 +183,11 @@ def _complete(state: RunState, command: CompleteTask, now_us: int) -> list[Paylo
 
 
 def _list_items(task: TaskState, command: CompleteTask) -> list[Payload]:
-    routes, size = command.routes, _ROUTES_PER_EVENT
-    route_pages = (routes[start : start + size] for start in range(0, len(routes), size))
+    routes, pins, size = command.routes, command.pins, _ROUTES_PER_EVENT
+    pages = (slice(start, start + size) for start in range(0, len(routes), size))
     return [
         *(task_event(task, events.ItemsListed, items=page, model=command.model) for page in command.pages),
-        *(task_event(task, events.RoutesListed, routes=page) for page in route_pages),
+        *(task_event(task, events.RoutesListed, routes=routes[page], pins=pins[page]) for page in pages),
     ]
 
 
@@ -187,6 +199,8 @@ def _late_result(task: TaskState, command: CompleteTask) -> Payload:
 
 
 def _can_complete(state: RunState, event: events.TaskCompleted) -> bool:
+    if event.continues and not (state.graph.plan.workflow and state.tasks[event.task].node.index == 0):
+        return False
     return is_from_holder(state, event) and (event.role != "prepare" or _matches_listing(state, event))
 
 
@@ -197,6 +211,8 @@ def _matches_listing(state: RunState, event: events.TaskCompleted) -> bool:
     whether to run the step or, for a step with `each=`, how many items there are.
     """
     step, result = state.steps[event.step], event.result
+    if step.pins and len(step.pins) != len(step.routes or ()):
+        return False
     if result is False or not state.graph.nodes[event.step].plan.each:
         return type(result) is bool and step.items is None and len(step.routes or [None]) == 1
     count = len(step.items or ())
@@ -208,7 +224,16 @@ def _on_completed(state: RunState, event: events.TaskCompleted, at_us: int) -> T
     task = state.tasks[event.task]
     tasks.end_claim(state, task, "completed")
     tasks.close_with_result(state, task, event.result)
+    if event.continues and not state.undoing:
+        state.continues = True
+        undo.commit(state)
     return task
+
+
+@evolves(events.StateChanged, valid_if=lambda state, event: bool(state.source and state.source.entity))
+def _on_state_changed(state: RunState, event: events.StateChanged, at_us: int) -> TaskState:
+    state.new_state = [event.state]
+    return state.tasks[event.task]
 
 
 @evolves(events.Emitted, valid_if=always)
@@ -307,6 +332,7 @@ def _on_deferred(state: RunState, event: events.TaskDeferred, at_us: int) -> Tas
     # The step repeats the call that was deferred, so it gets its whole timeout again.
     task.paused_after_us = 0
     task.deferrals += 1
+    task.interruptions += 1
     checkpoints.forget(task, event.forgets, is_deferral=True)
     tasks.delay_until(task, event.delay and at_us + micros(event.delay))
     return task
@@ -376,7 +402,7 @@ def _expire(state: RunState, command: ExpireClaim, now_us: int) -> list[Payload]
     if lease_us > now_us:
         return []
     expired = task_event(task, events.LeaseExpired, worker=task.owner, fence=task.fence)
-    if must_stop(state, task) or failures.has_attempts(task):
+    if must_stop(state, task) or failures.has_attempts(task) or failures.is_blameless(state, task):
         return _cancel_if_undoing(state, task, expired)
     message = f"Worker {task.owner!r} died or lost touch during attempt {task.attempts}, which was the last."
     error = Failure(type="LeaseExpired", message=message)
@@ -387,6 +413,9 @@ def _expire(state: RunState, command: ExpireClaim, now_us: int) -> list[Payload]
 def _on_lease_expired(state: RunState, event: events.LeaseExpired, at_us: int) -> TaskState:
     task = state.tasks[event.task]
     tasks.end_claim(state, task, "lost")
+    if failures.is_blameless(state, task):
+        task.uncounted_attempts += 1
+    else:
+        task.has_lost_lease = True
     task.owner = task.backlog = None
-    task.has_lost_lease = True
     return task

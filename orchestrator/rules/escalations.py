@@ -8,7 +8,7 @@ from orchestrator.errors import InvalidInput, NotFound, Refused
 from orchestrator.events import types as events
 from orchestrator.events.types import Action, Payload
 from orchestrator.limits import MAX_ITEMS, check_count
-from orchestrator.rules import run, tasks, undo, unneeded_children, waits
+from orchestrator.rules import run, tasks, undo, unneeded_work, waits
 from orchestrator.rules.failures import failure_policy
 from orchestrator.rules.handler_registry import Command, decides, evolves, operator_action
 from orchestrator.rules.state import DEADLINE_TASK, FORWARD_ROLES, RunState, TaskState
@@ -27,11 +27,11 @@ def _on_escalated(state: RunState, event: events.TaskEscalated, at_us: int) -> T
     task = run.mark_timed_out(state) if event.task == DEADLINE_TASK else state.tasks[event.task]
     task.phase, task.due_us, task.escalation = "escalated", at_us, state.version
     state.escalations[state.version] = task, event.why
-    if task.role == "hook":
+    if task.purpose == "hook":
         return task
     state.escalated += 1
     if state.error is None:
-        state.error, state.error_step = task.error, task.node.name or None
+        state.error, state.error_step = task.error, run.failed_step(task, task.error, task.failed_wait)
     if event.why == "pivot" and (task.id == DEADLINE_TASK or failure_policy(task) == "compensate"):
         state.blocked_by_pivot[task] = None
     if "on_escalation" in state.graph.hooks:
@@ -81,9 +81,12 @@ def _resolve(state: RunState, command: ResolveEscalation, now_us: int) -> list[P
         delay=command.delay if action == "retry" else 0,
     )
     if action == "complete":
-        return [*unneeded_children.drop(state, task), resolved]
+        return [*unneeded_work.drop(state, task), resolved]
     if action == "compensate":
-        return [resolved, *run.start_undo(state, run.undo_caused_by(task), task)]
+        return [
+            resolved,
+            *run.start_undo(state, run.undo_caused_by(task, task.error, task.failed_wait), task),
+        ]
     return [resolved, events.RunAbandoned(reason=command.reason)] if action == "abandon" else [resolved]
 
 
@@ -98,9 +101,9 @@ def allowed_resolutions(state: RunState, task: TaskState) -> list[Action]:
 
 
 def _resolution_refusal(state: RunState, task: TaskState, action: Action) -> str | None:
-    if task.role == "hook" and action in ("compensate", "abandon"):
+    if task.purpose == "hook" and action in ("compensate", "abandon"):
         return "only a hook has failed, and that does not change the run"
-    if action == "compensate" and task.role == "undo":
+    if action == "compensate" and task.purpose == "undo":
         return "what has failed is a compensation"
     if action == "compensate" and state.pivots:
         return "it is past its pivot"

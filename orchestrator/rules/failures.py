@@ -66,7 +66,13 @@ def _fail(state: RunState, command: FailTask, now_us: int) -> list[Payload]:
     fault: FailureKind = "other" if command.retry_is_useless or command.escalate else "error"
     fault = "permanent" if command.permanent else fault
     return fail_attempt(
-        state, task, error, fault, escalate=command.escalate, wait=command.wait, forgets=command.forgets
+        state,
+        task,
+        error,
+        fault,
+        escalate="mismatch" if command.escalate else None,
+        wait=command.wait,
+        forgets=command.forgets,
     )
 
 
@@ -128,7 +134,7 @@ def fail_attempt(
     error: Failure,
     fault: FailureKind,
     *,
-    escalate: bool = False,
+    escalate: EscalationReason | None = None,
     revoked: bool = False,
     wait: str | None = None,
     forgets: Sequence[str] = (),
@@ -152,18 +158,18 @@ def fail_attempt(
     if then == "escalate":
         return [failed, task_event(task, events.TaskEscalated, why=why)]
     if then == "compensate":
-        return [failed, *run.start_undo(state, run.undo_caused_by(task), task)]
+        return [failed, *run.start_undo(state, run.undo_caused_by(task, error, wait), task)]
     return [failed]
 
 
 def _after_failure(
-    state: RunState, task: TaskState, fault: FailureKind, *, escalate: bool
+    state: RunState, task: TaskState, fault: FailureKind, *, escalate: EscalationReason | None
 ) -> tuple[AfterFailure, EscalationReason | None]:
     """Returns what follows a task's failed attempt and, if that is an escalation, the reason for it."""
     if must_stop(state, task):
         return "stop", None
     if escalate:
-        return "escalate", "mismatch"
+        return "escalate", escalate
     if fault == "error" and has_attempts(task):
         return "retry", None
     if task.role not in FORWARD_ROLES:
@@ -183,16 +189,29 @@ def has_attempts(task: TaskState) -> bool:
     return task.attempts - task.uncounted_attempts < task.action.retry.max_attempts
 
 
+def is_blameless(state: RunState, task: TaskState) -> bool:
+    """Returns whether a workflow's function was only waiting for a step on its own worker when it was lost.
+
+    That step's attempt is used up, and the workflow's is not. Otherwise a step that crashes its worker would
+    fail the whole workflow before it had used its own attempts.
+    """
+    is_function = state.graph.plan.workflow and task.node.index >= 0
+    return is_function and any(
+        each.has_lost_lease or each.owner == task.owner for each in task.subtasks or ()
+    )
+
+
 def failure_policy(task: TaskState) -> AfterFailure:
     """Returns the `on_failure` setting that applies when this task fails permanently.
 
     A fallback supplies a substitute result for a step or for one of its items. The setting "fallback" becomes
-    "compensate" if the fallback itself has failed, or if the function that lists the step's items has.
+    "compensate" if the fallback itself has failed, or if the function that lists the step's items has. For a
+    called step, "compensate" becomes "raise", since its caller may catch the error.
     """
     policy = (task.policy or task.node.plan).on_failure
     if policy == "fallback" and (task.role == "fallback" or (task.role == "prepare" and task.node.plan.each)):
-        return "compensate"
-    return policy
+        policy = "compensate"
+    return "raise" if policy == "compensate" and task.step_call is not None else policy
 
 
 def retry_delay(attempt: int, plan: RetryPlan, seed: str, task_id: int) -> float:
@@ -223,6 +242,7 @@ def _can_fail(state: RunState, event: events.TaskFailed) -> bool:
     # A task whose lease has just expired is ready. A breaker or a trigger loop fails a task with no claim.
     phases = ("running", "ready") if event.fence else ("ready", "delayed")
     fits_role = task.role in FORWARD_ROLES or event.then in ("retry", "escalate")
+    fits_role &= event.then != "raise" or task.step_call is not None
     return task.phase in phases and event.fence in (0, task.fence) and fits_role
 
 
@@ -241,6 +261,6 @@ def _on_failed(state: RunState, event: events.TaskFailed, at_us: int) -> TaskSta
         task.phase = "failed"
     else:
         tasks.close(state, task, "failed")
-        if event.then in ("skip", "fallback"):
+        if event.then in ("skip", "fallback", "raise"):
             undo.undo_failed_task(state, task, event.then)
     return task

@@ -1,12 +1,12 @@
 """This module indexes a saga's plan, so that each rule finds a step and its settings in constant time."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from graphlib import TopologicalSorter
 
 from orchestrator.events.plan import ActionPlan, BreakerPlan, Plan, RetryPlan, StepPlan
 from orchestrator.events.types import Role
-from orchestrator.rules.lanes import CodeRef, Lane, StepPart, write_lane
+from orchestrator.rules.lanes import CALL_PARTS, CodeRef, Lane, StepPart, read_lane, write_lane
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,13 +22,19 @@ class ActionSettings:
     lane: str
     breaker: BreakerPlan | None
 
+    def pinned_to(self, worker: str) -> "ActionSettings":
+        """Returns these settings for a task that only `worker` may claim, unless they name another worker."""
+        lane = read_lane(self.lane)
+        return self if lane.pin else replace(self, lane=write_lane(lane._replace(pin=worker)))
 
-@dataclass(frozen=True, slots=True)
+
+@dataclass(slots=True)
 class Node:
-    """A node is a part of a saga that can have tasks: a step, a hook, or the run's timeout."""
+    """A node is a part of a run that can have tasks: a step, one call of a step, a hook, or the timeout."""
 
+    # For a call, this is a name such as "charge#2", and `plan.name` is the name of the step.
     name: str
-    # The step's position in the plan, or -1 if the node is not a step.
+    # The step's position in the plan, or -1 if the node is not a step of the graph.
     index: int
     plan: StepPlan
     # The steps that come directly before this one. `followers` has those that come directly after it.
@@ -53,6 +59,21 @@ class Graph:
         hooks = {"on_end": plan.on_end, "on_escalation": plan.on_escalation}
         self.hooks = {name: self._non_step_node(name, hook, "hook") for name, hook in hooks.items() if hook}
         self.deadline = self._non_step_node("", plan.steps[0].do, "deadline")
+        # By step name: the settings of the step's latest call, and the actions that they give.
+        self._called: dict[str, tuple[StepPlan, dict[Role, ActionSettings]]] = {}
+
+    def call_node(self, name: str, step: StepPlan) -> Node:
+        """Returns the node for one call of a step, which the run knows as `name`."""
+        known = self._called.get(step.name)
+        if known is None or not (known[0] is step or known[0] == step):
+            own = self._settings(step.name, step.do, CALL_PARTS["do"], step.breaker)
+            actions: dict[Role, ActionSettings] = {"do": own}
+            if step.undo:
+                actions["undo"] = self._settings(step.name, step.undo, CALL_PARTS["undo"])
+            if step.on_failure == "fallback":
+                actions["fallback"] = self._settings(step.name, _unrestricted(step), CALL_PARTS["fallback"])
+            known = self._called[step.name] = step, actions
+        return Node(name, -1, known[0], (), "do", known[1])
 
     def follows(self, step: str, other: str) -> bool:
         """Returns whether `other` must be done before `step` starts, directly or through other steps."""
@@ -74,17 +95,15 @@ class Graph:
         return masks
 
     def _step_node(self, index: int, step: StepPlan) -> Node:
-        name, is_prepared = step.name, step.when or step.each or step.key or step.affinity
+        name, is_prepared = step.name, step.when or step.each or step.key or step.affinity or step.pin
         part: StepPart | None = None if step.remote else "item" if step.each else "do"
         actions: dict[Role, ActionSettings] = {"do": self._settings(name, step.do, part, step.breaker)}
         if step.undo:
             actions["undo"] = self._settings(name, step.undo, None if step.remote else "undo")
-        # A step's timeout, tags and pin apply to its own function, and not to its preparation or fallback.
-        unrestricted = ActionPlan(queue=step.do.queue, retry=step.do.retry)
         if is_prepared:
-            actions["prepare"] = self._settings(name, unrestricted, "prepare")
+            actions["prepare"] = self._settings(name, _unrestricted(step), "prepare")
         if step.on_failure == "fallback":
-            actions["fallback"] = self._settings(name, unrestricted, "fallback")
+            actions["fallback"] = self._settings(name, _unrestricted(step), "fallback")
         return Node(name, index, step, step.after, "prepare" if is_prepared else "do", actions)
 
     def _non_step_node(self, name: str, plan: ActionPlan, role: Role) -> Node:
@@ -98,3 +117,8 @@ class Graph:
         held_by = breaker.name if breaker and breaker.when_open == "wait" else None
         lane = write_lane(Lane(plan.queue, code, held_by, plan.requires, plan.pin))
         return ActionSettings(plan.queue, plan.retry, plan.timeout, code, lane, breaker)
+
+
+def _unrestricted(step: StepPlan) -> ActionPlan:
+    """Returns the settings for a preparation or a fallback, which lack the step's timeout, tags and pin."""
+    return ActionPlan(queue=step.do.queue, retry=step.do.retry)

@@ -13,8 +13,10 @@ from typing import Literal, NamedTuple
 from orchestrator.events.types import Role
 
 # The function of a step with `each=` is the part "item" and not "do". So a step that has gained or lost its
-# `each=` since a run started does not count as the code that the run needs.
-StepPart = Role | Literal["item"]
+# `each=` since a run started does not count as the code that the run needs. A step that a function calls has
+# parts of its own, since it may have the same name as a step of the saga's graph.
+StepPart = Role | Literal["item", "call", "call undo", "call fallback"]
+CALL_PARTS: dict[Role, StepPart] = {"do": "call", "undo": "call undo", "fallback": "call fallback"}
 
 _PART_NAMES = {
     "do": "step",
@@ -23,6 +25,9 @@ _PART_NAMES = {
     "prepare": "the when=, each=, key= or affinity= of step",
     "fallback": "the fallback of step",
     "hook": "hook",
+    "call": "step",
+    "call undo": "the compensation of step",
+    "call fallback": "the fallback of step",
 }
 _MAX_UNHASHED_BYTES = 64
 
@@ -34,6 +39,11 @@ class CodeRef(NamedTuple):
     version: int
     step: str
     part: StepPart
+
+    @property
+    def is_called(self) -> bool:
+        """Whether the function belongs to a step that other functions call, and not to a step of a graph."""
+        return self.part in CALL_PARTS.values()
 
     def __str__(self) -> str:
         return f"{_PART_NAMES[self.part]} {self.step!r} of saga {self.saga!r}, version {self.version}"
@@ -64,7 +74,7 @@ class Lane(NamedTuple):
 
         A queue's limits apply only to tasks that may call a service.
         """
-        return self.code is None or self.code.part not in ("prepare", "fallback")
+        return self.code is None or self.code.part not in ("prepare", "fallback", "call fallback")
 
     def accepts_worker(self, worker: str, queues: Collection[str] | None, tags: Collection[str]) -> bool:
         """Returns whether a worker's name, queues and tags allow it to claim this group of tasks.

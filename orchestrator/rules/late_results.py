@@ -72,7 +72,7 @@ def _keep_checkpoints(task: TaskState, event: events.LateResult | events.LateEnd
 
 
 def _compensate_again(state: RunState, task: TaskState, fence: int) -> None:
-    if task.pending_undo is not None and "undo" in task.node.actions:
+    if task.pending_undo is not None and "undo" in task.node.actions and not task.pending_undo.is_final:
         task.pending_undo.to_compensate.append(fence)
         undo.update_progress(state, task)
 

@@ -58,9 +58,11 @@ def disposition_of(state: RunState, task: TaskState, owned: Owned) -> Dispositio
     The answer is `keep`, `end`, or `let_go` for a claim that is left to expire. An auction ends as soon as an
     undo begins. A marker stays claimed until the work done under it has been undone.
     """
-    if state.abandoned and task.role != "hook":
+    if state.abandoned and task.purpose != "hook":
         return "end"
     pending = task.pending_undo
-    if task.role == "do" and (state.undoing or pending is not None):
+    is_undone = (state.undoing and task.purpose == "forward") or pending is not None
+    is_final = pending.is_final if pending else 0 < task.completed_version <= state.committed_version
+    if task.role == "do" and is_undone and not is_final:
         return "end" if owned.kind == "auction" or (pending is not None and pending.is_done) else "keep"
     return "keep" if owned.kind == "auction" or task.id in state.open else "let_go"

@@ -11,7 +11,7 @@ from orchestrator.events.types import Failure, Lineage, Payload, Source
 from orchestrator.rules import tasks, undo
 from orchestrator.rules.handler_registry import Command, always, decides, evolves, operator_action
 from orchestrator.rules.seeds_and_hashes import same_value
-from orchestrator.rules.state import DEADLINE_TASK, FORWARD_ROLES, RunState, TaskState
+from orchestrator.rules.state import DEADLINE_TASK, CallState, RunState, TaskState
 from orchestrator.rules.tasks import task_event
 
 # A caller that computes a delay from a due time reads its own clock, some time before the start is stored.
@@ -156,6 +156,35 @@ def _on_released(state: RunState, event: events.RunReleased, at_us: int) -> None
         start_timeout(state, at_us)
 
 
+@dataclass(slots=True)
+class ReplaceInput(Command):
+    """This command gives a delayed run another input and a new delay. `is_still_delayed` must be true."""
+
+    input: Any
+    delay: float
+
+
+def is_still_delayed(state: RunState, now_us: int) -> bool:
+    """Returns whether a run's start is still delayed, so that none of its code has seen its input."""
+    is_untouched = not (state.fences or state.undoing or state.continued_version) and bool(state.open)
+    return is_untouched and all(
+        task.phase == "delayed" and (task.due_us or 0) > now_us for task in state.open.values()
+    )
+
+
+@decides(ReplaceInput)
+def _replace_input(state: RunState, command: ReplaceInput, now_us: int) -> list[Payload]:
+    return [events.InputReplaced(input=command.input, delay=command.delay)]
+
+
+@evolves(events.InputReplaced, valid_if=lambda state, event: is_still_delayed(state, 0))
+def _on_input_replaced(state: RunState, event: events.InputReplaced, at_us: int) -> None:
+    state.input, state.has_new_input, due_us = event.input, True, at_us + micros(event.delay)
+    for task in state.open.values():
+        task.due_us = due_us
+    start_timeout(state, due_us)
+
+
 # Cancelling and undoing
 
 
@@ -201,13 +230,28 @@ def start_undo(state: RunState, started: events.UndoStarted, ended: TaskState | 
     Compensations and hooks are not cancelled, and running tasks get the plan's grace period to stop. The task
     `ended` is left out, because the caller's own events end it.
     """
-    idle = (task for task in state.open.values() if task.role in FORWARD_ROLES and task.phase != "running")
+    idle = (task for task in state.open.values() if task.purpose == "forward" and task.phase != "running")
     return [started, *(task_event(task, events.TaskCancelled) for task in idle if task is not ended)]
 
 
-def undo_caused_by(failed: TaskState) -> events.UndoStarted:
-    """Returns the event that starts a run's undo because of this task's failure."""
-    return events.UndoStarted(outcome="compensated", step=failed.node.name or None, task=failed.id)
+def undo_caused_by(
+    failed: TaskState, error: Failure | None = None, cause: str | None = None
+) -> events.UndoStarted:
+    """Returns the event that starts a run's undo because of this task's failure. See `failed_step`."""
+    return events.UndoStarted(outcome="compensated", step=failed_step(failed, error, cause), task=failed.id)
+
+
+def failed_step(task: TaskState, error: Failure | None, cause: str | None) -> str | None:
+    """Returns the name of the step to blame for a task's error, which the call or wait `cause` has led to.
+
+    That is the task's own step, unless the task has only passed on the error of a step that it called.
+    """
+    if task.calls and cause is not None and cause in task.calls:
+        ended = (task.outcomes or {}).get(cause) or task.calls[cause]
+        for work in ended.members or [task.calls[cause].value]:
+            if type(work) is CallState and error is not None and work.own.error == error:
+                return failed_step(work.own, error, work.own.failed_wait)
+    return task.node.name or None
 
 
 @evolves(events.UndoStarted, valid_if=lambda state, event: not state.undoing and state.ended_us is None)
@@ -281,7 +325,7 @@ def end_abandoned(state: RunState) -> list[Payload]:
     """Returns the events that cancel an abandoned run's tasks, except for its hooks, and end the run."""
     if state.ended_us is not None:
         return []
-    to_cancel = (task for task in state.open.values() if task.role != "hook")
+    to_cancel = (task for task in state.open.values() if task.purpose != "hook")
     return [*(task_event(task, events.TaskCancelled) for task in to_cancel), end(state)]
 
 
@@ -289,9 +333,11 @@ def end_abandoned(state: RunState) -> list[Payload]:
 def _on_abandoned(state: RunState, event: events.RunAbandoned, at_us: int) -> None:
     state.abandoned = state.undo_incomplete = True
     state.steps_to_start.clear()
+    state.tasks_to_compensate.clear()
+    state.tasks_to_bypass.clear()
     state.error = state.error or Failure(type="Abandoned", message=event.reason)
     still_open = (child for child in state.children.values() if child.status is None and not child.detached)
-    state.orders_to_send = {child: "abandon" for child in still_open if child.task.role != "hook"}
+    state.orders_to_send = {child: "abandon" for child in still_open if child.task.purpose != "hook"}
 
 
 def _can_end(state: RunState, event: events.RunEnded) -> bool:

@@ -1,5 +1,6 @@
 """This module decides whether a run accepts a signal, and buffers each signal until a wait consumes it."""
 
+from bisect import insort
 from collections import deque
 from dataclasses import dataclass
 from typing import Any
@@ -62,20 +63,36 @@ def _signal_refusal(state: RunState, name: str) -> Refused | LimitExceeded | Non
 
 @evolves(events.SignalReceived, valid_if=always)
 def _on_received(state: RunState, event: events.SignalReceived, at_us: int) -> None:
-    state.signals.setdefault(event.name, deque()).append(event.payload)
-    state.buffered_signals += 1
     if event.id is not None:
         state.signal_ids[event.name, event.id] = digest(event.payload)
+    _buffer(state, event)
+
+
+@evolves(events.SignalKept, valid_if=always)
+def _on_kept(state: RunState, event: events.SignalKept, at_us: int) -> None:
+    _buffer(state, event)
+
+
+def _buffer(state: RunState, event: events.SignalKept | events.SignalReceived) -> None:
+    state.signals.setdefault(event.name, deque()).append((state.version, event.payload))
+    state.buffered_signals += 1
     wake_first_waiter(state, event.name)
 
 
-def consume(state: RunState, name: str) -> Any:
-    """Removes the oldest buffered signal with this name, and returns its payload."""
-    payload = state.signals[name].popleft()
+def consume(state: RunState, name: str) -> tuple[int, Any]:
+    """Removes the oldest buffered signal with this name, and returns its event's version and its payload."""
+    oldest = state.signals[name].popleft()
     state.buffered_signals -= 1
     if not state.signals[name]:
         del state.signals[name]
-    return payload
+    return oldest
+
+
+def put_back(state: RunState, name: str, version: int, payload: Any) -> None:
+    """Buffers a consumed signal again, at its place among the others."""
+    insort(state.signals.setdefault(name, deque()), (version, payload), key=lambda each: each[0])
+    state.buffered_signals += 1
+    wake_first_waiter(state, name)
 
 
 def wake_first_waiter(state: RunState, name: str) -> None:

@@ -4,31 +4,32 @@ The restored state is enough to show the run, and to handle a result from a work
 is not enough to undo the whole run.
 """
 
-from dataclasses import fields
 from itertools import zip_longest
 
-from orchestrator.events.snapshots import ChildSummary, ClaimEnd, RunSnapshot, TaskSummary, UndoSummary
+from orchestrator.events.plan import StepPlan
+from orchestrator.events.snapshots import (
+    CallSummary,
+    ChildSummary,
+    ClaimEnd,
+    RunSnapshot,
+    TaskSummary,
+    UndoSummary,
+)
 from orchestrator.rules.checkpoints import checkpoints_in
 from orchestrator.rules.handler_registry import evolves
 from orchestrator.rules.state import (
-    ChildGroup,
+    CallState,
     ChildState,
     PendingUndo,
     RecordedCall,
     RunState,
+    StartedGroup,
     StepState,
     TaskState,
+    UndoBatch,
 )
-from orchestrator.rules.tasks import set_rank
-from orchestrator.rules.unneeded_children import still_takes_orders
-
-# A run's first event stays in the log, so these fields of the state need no snapshot.
-_FROM_FIRST_EVENT = {
-    *("id", "graph", "seed", "input", "labels", "priority", "delay", "lineage"),
-    *("key", "assign", "source", "trace", "created_us"),
-}
-# A snapshot resets every other field, including any that is added later, and then restores what it has kept.
-_RESET_FIELDS = [each.name for each in fields(RunState) if each.name not in _FROM_FIRST_EVENT]
+from orchestrator.rules.tasks import purpose_of, set_rank
+from orchestrator.rules.unneeded_work import still_takes_orders
 
 
 def can_snapshot(state: RunState) -> bool:
@@ -58,7 +59,7 @@ def take_snapshot(state: RunState, last_us: int, last_hash: str, archive: str) -
     event. `archive` names the archive file.
     """
     assert state.ended_us is not None
-    default_ends = _default_claim_ends(state)
+    default_ends, plans = _default_claim_ends(state), dict[str, StepPlan]()
     failed = next(
         (task.id for task in state.tasks.values() if state.error and task.error == state.error), None
     )
@@ -77,7 +78,7 @@ def take_snapshot(state: RunState, last_us: int, last_hash: str, archive: str) -
         aged_from_us=None if state.aged_from_us == state.created_us else state.aged_from_us,
         abandoned=state.abandoned,
         gated=state.gated,
-        tasks=[_summarise_task(state, task) for task in state.tasks.values()],
+        tasks=[_summarise_task(state, task, plans) for task in state.tasks.values()],
         unsettled=[name for name, step in state.steps.items() if step.unsettled > 0],
         listed={name: step.model for name, step in state.steps.items() if step.items is not None},
         fences=state.fences,
@@ -87,6 +88,9 @@ def take_snapshot(state: RunState, last_us: int, last_hash: str, archive: str) -
         signals=list(state.signal_ids),
         payloads=list(state.signal_ids.values()),
         unconsumed=state.unconsumed,
+        input=[state.input] if state.has_new_input else [],
+        labels=state.labels if state.has_new_labels else None,
+        published=state.published,
     )
 
 
@@ -103,8 +107,8 @@ def _default_claim_ends(state: RunState) -> dict[int, ClaimEnd]:
     return ends
 
 
-def _summarise_task(state: RunState, task: TaskState) -> TaskSummary:
-    group = task.child_group
+def _summarise_task(state: RunState, task: TaskState, plans: dict[str, StepPlan]) -> TaskSummary:
+    batch = task.started and task.started.batch
     return TaskSummary(
         task=task.id,
         step=task.node.name,
@@ -122,7 +126,24 @@ def _summarise_task(state: RunState, task: TaskState) -> TaskSummary:
         disputed=task.disputed,
         late=task.late_results or {},
         undo=_summarise_undo(state, task, task.pending_undo) if task.pending_undo else None,
-        told=sorted(group.levels_ordered) if group and group.to_undo is not None else None,
+        told=sorted(batch.levels_begun) if batch else None,
+        call=_summarise_call(task.call, plans) if task.call else None,
+        pin=task.pin,
+        committed=bool(task.pending_undo and task.pending_undo.is_final),
+    )
+
+
+def _summarise_call(call: CallState, plans: dict[str, StepPlan]) -> CallSummary:
+    """Summarises a call. `plans` has each step's settings as of the previous call, and is updated."""
+    node = call.own.node
+    is_same, plans[node.plan.name] = plans.get(node.plan.name) == node.plan, node.plan
+    return CallSummary(
+        caller=call.task.id,
+        name=call.name,
+        function=None if node.name == node.plan.name else node.plan.name,
+        plan=None if is_same else node.plan,
+        level=call.level,
+        arguments=call.arguments if call.own.pending_undo and "undo" in node.actions else {},
     )
 
 
@@ -140,6 +161,7 @@ def _summarise_undo(state: RunState, task: TaskState, pending: PendingUndo) -> U
 
 
 def _summarise_child(child: ChildState) -> ChildSummary:
+    group = child.task.started
     return ChildSummary(
         id=child.id,
         name=child.name,
@@ -149,6 +171,7 @@ def _summarise_child(child: ChildState) -> ChildSummary:
         level=child.level,
         status=child.status,
         detached=child.detached,
+        committed=bool(group and group.batch and not (child.batch or child.detached)),
     )
 
 
@@ -160,9 +183,13 @@ def _is_plausible(state: RunState, event: RunSnapshot) -> bool:
 @evolves(RunSnapshot, valid_if=_is_plausible)
 def _on_snapshot(state: RunState, event: RunSnapshot, at_us: int) -> None:
     """Restores a run's state from a snapshot, whether or not the events that it summarises were read."""
-    only_first_was_read, blank = state.version == 2, RunState(state.id, state.graph)
-    for name in _RESET_FIELDS:
-        setattr(state, name, getattr(blank, name))
+    only_first_was_read = state.version == 2
+    state.reset(keep=())
+    if event.input:
+        state.input, state.has_new_input = event.input[0], True
+    if event.labels is not None:
+        state.labels, state.has_new_labels = event.labels, True
+    state.published = event.published
     state.version = state.snapshot_version = event.through + 1
     state.compacted_version = state.version if only_first_was_read else 0
     state.ended_us, state.error, state.error_step = event.ended_us, event.error, event.error_step
@@ -189,17 +216,22 @@ def _on_snapshot(state: RunState, event: RunSnapshot, at_us: int) -> None:
 
 def _restore_task(state: RunState, summary: TaskSummary) -> None:
     graph, role, undo = state.graph, summary.role, summary.undo
-    if role == "deadline":
-        node, priority = graph.deadline, 0
+    of, call = None if summary.of is None else state.tasks[summary.of], summary.call
+    if call is not None:
+        function = call.function or summary.step
+        node = graph.call_node(summary.step, call.plan or state.called[function][0])
+        state.called[function] = node.plan, 0
+    elif role == "deadline":
+        node = graph.deadline
     else:
-        node = (graph.hooks if role == "hook" else graph.nodes)[summary.step]
-        priority = state.priority + node.plan.priority
+        node = of.node if of else (graph.hooks if role == "hook" else graph.nodes)[summary.step]
     task = state.tasks[summary.task] = TaskState(
         summary.task,
         node,
-        node.actions[role],
+        (of.action if of else node.actions["do"]) if role == "wait" else node.actions[role],
         role,
-        priority,
+        0 if role == "deadline" else state.priority + node.plan.priority,
+        purpose=state.tasks[call.caller].purpose if call else purpose_of(role, of),
         index=summary.index,
         phase=summary.status,
         owner=summary.owner,
@@ -213,16 +245,20 @@ def _restore_task(state: RunState, summary: TaskSummary) -> None:
         late_results=summary.late or None,
     )
     set_rank(task, 0)
-    task.of = None if summary.of is None else state.tasks[summary.of]
+    task.of, task.pin = of, summary.pin
     if undo is not None:
         writes = {
             name: RecordedCall("checkpoint", value, effect="write") for name, value in undo.writes.items()
         }
-        task.pending_undo = PendingUndo([], None, waived=undo.waived, writes=writes)
+        task.pending_undo = PendingUndo(
+            [], None, is_final=summary.committed, waived=undo.waived, writes=writes
+        )
         task.key, task.affinity = undo.key, undo.affinity
         task.calls = {name: RecordedCall("checkpoint", value) for name, value in undo.checkpoints.items()}
     if summary.told is not None:
-        task.child_group = ChildGroup(to_undo={}, levels_ordered=set(summary.told))
+        task.started = StartedGroup(batch=UndoBatch(levels_begun=set(summary.told)))
+    if call is not None:
+        _restore_call(state, task, call)
     if role == "prepare":
         state.steps[node.name] = StepState([], preparation=task)
     elif role == "do":
@@ -231,6 +267,23 @@ def _restore_task(state: RunState, summary: TaskSummary) -> None:
         if task.index is not None:
             step.items = step.items or []
             step.items.append(undo.item if undo else None)
+
+
+def _restore_call(state: RunState, task: TaskState, summary: CallSummary) -> None:
+    caller = state.tasks[summary.caller]
+    group = caller.started = caller.started or StartedGroup()
+    task.call = CallState(
+        name=summary.name,
+        task=caller,
+        level=summary.level,
+        status="compensated" if task.pending_undo else "completed",
+        batch=group.batch if task.pending_undo else None,
+        own=task,
+        arguments=summary.arguments,
+        has_turn=group.batch is None,
+    )
+    group.members.append(task.call)
+    state.calls += 1
 
 
 def _restore_child(state: RunState, summary: ChildSummary) -> None:
@@ -248,5 +301,6 @@ def _restore_child(state: RunState, summary: ChildSummary) -> None:
         status=summary.status,
         detached=summary.detached,
     )
-    task.child_group = task.child_group or ChildGroup()
-    task.child_group.children.append(child)
+    group = task.started = task.started or StartedGroup()
+    group.members.append(child)
+    child.batch = None if summary.detached or summary.committed else group.batch

@@ -6,11 +6,11 @@ None serves as an ordered set. A field that ends in `_us` is in microseconds, an
 """
 
 from collections import deque
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal, NamedTuple
 
-from orchestrator.events.plan import TaskPolicy
+from orchestrator.events.plan import StepPlan, TaskPolicy
 from orchestrator.events.snapshots import ClaimEnd
 from orchestrator.events.types import (
     CheckpointKind,
@@ -37,26 +37,35 @@ Status = Literal["running", "compensating", "escalated", "completed", "compensat
 # A run with one of these statuses can make progress without an operator.
 MOVING_STATUSES = ("running", "compensating")
 OPEN_STATUSES = (*MOVING_STATUSES, "escalated")
-# Tasks with these roles move a run forward, and an undo stops them.
+# Tasks with these roles have a result, and their step's `on_failure` says what follows if they fail.
 FORWARD_ROLES = frozenset({"do", "prepare", "fallback"})
+# Whom a task works for: the run's way forward, which an undo stops, or a compensation, or a hook. A called
+# step and its compensation or fallback work for the same as the caller, except that the compensation of
+# forward work is "undo". A wait has no code, and never keeps a run open by itself, so it counts as "hook".
+Purpose = Literal["forward", "undo", "hook"]
 # A run's timeout is kept as a task with this id, so that it can wait and escalate like any other task.
 DEADLINE_TASK = 0
 # A task's key and its affinity.
 Route = tuple[str | None, str | None]
+_NO_LABELS: Mapping[str, str] = {}
 
 
 class RecordedCall(NamedTuple):
-    """A recorded call is a checkpoint, child run or finished wait that a step replays when it runs again."""
+    """A recorded call is a checkpoint, called step, child run or wait that a step replays when it runs again.
 
-    kind: WaitKind | Literal["checkpoint", "child"]
-    # The checkpoint's value, the `ChildState`, or what the wait returns.
+    A called step, and a wait that is a task of its own, are recorded when they begin, with no `outcome`. Each
+    gets a second record, in `TaskState.outcomes`, when it ends.
+    """
+
+    kind: WaitKind | Literal["checkpoint", "child", "step"]
+    # The checkpoint's value, the `ChildState` or `CallState`, the wait's task, or else the outcome's value.
     value: Any
     # The fencing token of the claim that made the call.
     fence: int = 0
     outcome: WaitOutcome | None = None
     emitted: tuple[Emission, ...] = ()
-    # For a wait: the child runs that it waited for.
-    children: "Sequence[ChildState]" = ()
+    # For a wait: the called steps and child runs that it waited for.
+    members: "Sequence[StartedWork]" = ()
     effect: CheckpointKind = "value"
     # A later pass must make this call before it makes any new call.
     required: bool = False
@@ -66,6 +75,8 @@ class RecordedCall(NamedTuple):
     attempt: int = 0
     # The call was part of a failure, so a later pass may make a different call in its place.
     forgotten: bool = False
+    # For a wait that has consumed a signal: the signal's name, and the version of its event.
+    signal: tuple[str, int] | None = None
 
 
 class RecordedAnswer(NamedTuple):
@@ -90,6 +101,11 @@ class TaskState:
     priority: int
     # The position of the task's item in the step's list, if the step has `each=`.
     index: int | None = None
+    purpose: Purpose = "forward"
+    # The run's labels when the task was created.
+    labels: Mapping[str, str] = field(default_factory=lambda: _NO_LABELS)
+    # For the task that runs a called step: that call.
+    call: "CallState | None" = None
 
     # These three give the task's place in its queue, where the lowest rank goes first. See `tasks.set_rank`.
     aged_from_us: int = 0
@@ -99,9 +115,11 @@ class TaskState:
     since_us: int = 0
     key: str | None = None
     affinity: str | None = None
+    # What the step's `pin` function returned. `action` then has this pin.
+    pin: str | None = None
     # The name of the worker whose backlog holds the task.
     backlog: str | None = None
-    # For a compensation or a fallback: the task that it undoes or replaces.
+    # For a compensation or a fallback: the task that it undoes or replaces. For a wait: whose wait it is.
     of: "TaskState | None" = None
     # The settings that a claim has put in place of the plan's. `action` then has their retry and timeout.
     policy: TaskPolicy | None = None
@@ -128,6 +146,10 @@ class TaskState:
     due_us: int | None = None
     # When the running attempt times out.
     timeout_us: int | None = None
+    # When a running call loses its claim, if it has been asked to stop while its run goes on.
+    stop_us: int | None = None
+    # How often an attempt has failed, been deferred or lost its claim. Each may change what is replayed.
+    interruptions: int = 0
 
     result: Any = None
     error: Failure | None = None
@@ -143,26 +165,36 @@ class TaskState:
     version: int = 0
     # The version of the `TaskEscalated` event, while that escalation is open.
     escalation: int | None = None
+    # The version of the event that completed the task, or 0.
+    completed_version: int = 0
 
     # What later passes replay, by name, in the order in which it was stored.
     calls: dict[str, RecordedCall] | None = None
     answers: dict[str, RecordedAnswer] | None = None
+    outcomes: dict[str, RecordedCall] | None = None
+    # The tasks of this task's called steps, and of its concurrent waits, that have no outcome yet.
+    subtasks: "dict[TaskState, None] | None" = None
     # The auctions that the task has opened, and the markers that it has claimed.
     owned: list[Owned] | None = None
     wait: "WaitState | None" = None
     # The name of the wait whose outcome led to the task's latest failure.
     failed_wait: str | None = None
-    child_group: "ChildGroup | None" = None
+    started: "StartedGroup | None" = None
     # This is set once the task is to be undone, and stays set afterwards.
     pending_undo: "PendingUndo | None" = None
     # By the fencing token of a lost claim: its result, and the checkpoints that it made but could not store.
     late_results: dict[int, Any] | None = None
     late_checkpoints: dict[int, dict[str, Any]] | None = None
 
+    @property
+    def step_call(self) -> "CallState | None":
+        """The call of a step that this task runs, compensates or is the fallback for, if there is one."""
+        return self.call if self.of is None else self.of.call
+
 
 @dataclass(slots=True, eq=False)
 class StepState:
-    """This class holds the state of a step that the run has reached."""
+    """This class holds the state of a step that the run has reached, or of one call of a step."""
 
     # The tasks that call the step's function, in item order. A step without `each=` has one.
     tasks: list[TaskState]
@@ -174,6 +206,7 @@ class StepState:
     model: str | None = None
     # The key and affinity of each task, in item order.
     routes: list[Route] | None = None
+    pins: list[str | None] | None = None
     # How many of the step's open tasks and compensations have never been claimed.
     unclaimed: int = 0
     # In an undo: how many of the steps directly after this one, and of its own tasks, are not undone yet.
@@ -197,11 +230,13 @@ class PendingUndo:
     # of a lost claim whose code ran on.
     to_compensate: list[int | None]
     # What happens once the task is undone, if the run is still going forward.
-    then: Literal["skip", "fallback"] | None
+    then: Literal["skip", "fallback", "raise"] | None
     # The compensation that is open now.
     compensation: TaskState | None = None
-    # The task's child runs are undone, and it needs no further compensation.
+    # What the task has started is undone, and it needs no further compensation.
     is_done: bool = True
+    # `ctx.commit` has made the task final, so it is never compensated.
+    is_final: bool = False
     # An operator has skipped one of the compensations.
     waived: bool = False
     # What the compensations have written through the engine. A further compensation does not write it again.
@@ -214,29 +249,64 @@ class WaitState:
 
     name: str
     kind: WaitKind
-    signal: str | None
-    children: "list[ChildState]"
-    # The members of `children` that have not ended.
-    pending: "set[ChildState]"
-    # The id of a decision, or the key of a fact whose version must exceed `after_version`.
+    signals: Sequence[str]
+    # The awaited called steps and child runs, and those of them that have not ended.
+    members: "list[StartedWork]"
+    pending: "set[StartedWork]"
+    # The id of a decision or of an entity's run, or the key of a fact whose version must exceed
+    # `after_version`. For the kind `outcomes`, `after_version` is the number of outcomes that the task had.
     topic: str | None = None
     after_version: int = 0
+    # For the kind `outcomes`: the names of the calls and waits whose outcomes the task needs.
+    needs: Sequence[str] = ()
+    # For the kind `undo`: the undo that is awaited.
+    batch: "UndoBatch | None" = None
     # See `RecordedCall.required`.
     required: bool = False
 
 
-@dataclass(slots=True, eq=False)
-class ChildState:
+@dataclass(slots=True, eq=False, kw_only=True)
+class StartedWork:
+    """This is the base class for what a task's function can start and wait for: a called step or a child."""
+
+    # The name under which the function's call is recorded, and the task that made the call.
+    name: str
+    task: TaskState
+    # What a task has started is undone one level at a time, from the highest level down.
+    level: int
+    # This is None until the work has ended.
+    status: Outcome | None = None
+    # The version of the event with which it ended.
+    ended_version: int = 0
+    # The task neither waits for the work nor undoes it.
+    detached: bool = False
+    # A wait has returned the result.
+    result_taken: bool = False
+    # The work was in a `first`, or was still open when a wait for it ended.
+    passed_over: bool = False
+    # The tasks that began to wait for the work before it ended.
+    waiters: list[TaskState] = field(default_factory=list)
+    # The undo that covers the work, once one has begun.
+    batch: "UndoBatch | None" = None
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class CallState(StartedWork):
+    """This class holds one call of a step. `own` is the task that runs the step."""
+
+    own: TaskState
+    arguments: dict[str, Any]
+    # The call's compensation may run, because the call has failed or all later work has been undone.
+    has_turn: bool = False
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class ChildState(StartedWork):
     """This class holds what a parent run knows about one of its child runs."""
 
     id: str
-    # The name of the call that spawned the child, and the task that made the call.
-    name: str
-    task: TaskState
     saga: str
     saga_version: int
-    # A task's children are undone one level at a time, from the highest level down.
-    level: int
     # How many of the children in `after` have yet to complete.
     unmet_dependencies: int
     # The child does nothing until its parent sends it an order.
@@ -244,19 +314,9 @@ class ChildState:
     # The children that must complete before this one starts, and the children that still wait for this one.
     after: "list[ChildState]"
     followers: "list[ChildState]" = field(default_factory=list)
-    # This is None while the child is open.
-    status: Outcome | None = None
-    # The version of the parent's `ChildEnded` event.
-    ended_version: int = 0
     result: Any = None
     # The result was too large to copy into the parent's stream.
     too_large: bool = False
-    # The parent neither waits for the child nor undoes it.
-    detached: bool = False
-    # A wait has returned the child's result.
-    result_taken: bool = False
-    # The child was in a `first`, or was still open when a wait for it ended.
-    passed_over: bool = False
     # The task has completed without the child's result, so the child is being undone.
     dropped: bool = False
     # How many of the dropped children that come after this one are not undone yet.
@@ -264,17 +324,31 @@ class ChildState:
 
 
 @dataclass(slots=True, eq=False)
-class ChildGroup:
-    """A child group holds the child runs of one task, and tracks the order in which they are undone."""
+class UndoBatch:
+    """An undo batch holds the called steps and child runs that are undone together, such as a scope's."""
 
-    children: list[ChildState] = field(default_factory=list)
-    # The lowest level that the next child can have, and the highest level of any child so far.
+    # Those that are not undone yet, by level.
+    to_undo: dict[int, dict[StartedWork, None]] = field(default_factory=dict)
+    # The levels whose undo has begun.
+    levels_begun: set[int] = field(default_factory=set)
+    # The task that waits for the end of this undo, if any.
+    waiter: TaskState | None = None
+
+
+@dataclass(slots=True, eq=False)
+class StartedGroup:
+    """A started group holds the called steps and child runs of one task, in the order in which they began."""
+
+    members: list[StartedWork] = field(default_factory=list)
+    # The lowest level that the next member can have, and the highest level of any member so far.
     min_level: int = 0
     max_level: int = -1
-    # This is set once the children are to be undone. It has those that are not undone yet, by level.
-    to_undo: dict[int, dict[ChildState, None]] | None = None
-    # The levels whose children have been ordered to begin their undo.
-    levels_ordered: set[int] = field(default_factory=set)
+    # This is set once the task itself is to be undone, and covers all the members.
+    batch: UndoBatch | None = None
+
+    @property
+    def children(self) -> list[ChildState]:
+        return [each for each in self.members if type(each) is ChildState]
 
 
 @dataclass(slots=True, eq=False)
@@ -312,7 +386,7 @@ class RunState:
     tasks: dict[int, TaskState] = field(default_factory=dict)
     last_task: int = 0
     steps: dict[str, StepState] = field(default_factory=dict)
-    # The tasks that have not ended, and how many of those are forward tasks and hooks.
+    # The tasks that have not ended, and how many of those have the purposes "forward" and "hook".
     open: dict[int, TaskState] = field(default_factory=dict)
     open_forward: int = 0
     open_hooks: int = 0
@@ -329,8 +403,8 @@ class RunState:
     # The ids of the pivot tasks and the child runs that may have passed the point of no return.
     pivots: dict[int | str, None] = field(default_factory=dict)
 
-    # By signal name: the payloads that no wait has consumed, and the tasks that are waiting for one.
-    signals: dict[str, deque[Any]] = field(default_factory=dict)
+    # By signal name: the version and payload of each unconsumed signal, and the tasks that wait for one.
+    signals: dict[str, deque[tuple[int, Any]]] = field(default_factory=dict)
     signal_waiters: dict[str, dict[TaskState, None]] = field(default_factory=dict)
     # The number of payloads in `signals`.
     buffered_signals: int = 0
@@ -344,6 +418,25 @@ class RunState:
     children: dict[str, ChildState] = field(default_factory=dict)
     # The children that must end before this run can end.
     awaited_children: dict[ChildState, None] = field(default_factory=dict)
+
+    # By step name: the settings and the number of the step's latest call. `calls` counts all steps' calls.
+    called: dict[str, tuple[StepPlan, int]] = field(default_factory=dict)
+    calls: int = 0
+    # The version of the latest `WorkCommitted` event. What had completed by then is never undone.
+    committed_version: int = 0
+    # The version of the latest `RunContinued` event, or 0.
+    continued_version: int = 0
+    # The workflow's function has ended with `continue_as_new`, and its result is the next input.
+    continues: bool = False
+    # The input, and the labels, are no longer those of the first event.
+    has_new_input: bool = False
+    has_new_labels: bool = False
+    # The published values, by name. If the run was read from its latest `RunContinued`, earlier ones are None.
+    published: dict[str, Any] = field(default_factory=dict)
+    # For an entity's handler that has changed the entity's state: a list of the one new state.
+    new_state: Sequence[Any] = ()
+    # For a delayed call of an entity: the call has joined the entity's queue.
+    is_queued: bool = False
 
     # Once an undo has started: the status that it leads to, and when running steps lose their claims.
     undo_outcome: UndoOutcome | None = None
@@ -366,6 +459,7 @@ class RunState:
     steps_to_start: dict[str, None] = field(default_factory=dict)
     # The prepared steps that still have tasks to enqueue.
     steps_to_fill: dict[str, None] = field(default_factory=dict)
+    tasks_to_stop: dict[TaskState, None] = field(default_factory=dict)
     orders_to_send: dict[ChildState, ChildOrder] = field(default_factory=dict)
     waits_to_end: dict[TaskState, None] = field(default_factory=dict)
     # By step name: the tasks whose next compensation can be enqueued.
@@ -401,3 +495,17 @@ class RunState:
         """Returns the item that a task of a fan-out step processes, or None for any other task."""
         items = None if task.index is None else self.steps[task.node.name].items
         return items[task.index] if items and task.index is not None else None
+
+    def reset(self, keep: Collection[str]) -> None:
+        """Sets every field back to its first value, except the run's identity and the fields in `keep`."""
+        blank = RunState(self.id, self.graph)
+        for each in fields(self):
+            if each.name not in _FROM_FIRST_EVENT and each.name not in keep:
+                setattr(self, each.name, getattr(blank, each.name))
+
+
+# A run's first event stays in the log, so no snapshot needs these fields of the state.
+_FROM_FIRST_EVENT = {
+    *("id", "graph", "seed", "input", "labels", "priority", "delay", "lineage"),
+    *("key", "assign", "source", "trace", "created_us"),
+}

@@ -9,18 +9,22 @@ from orchestrator.events.types import Payload
 
 # Importing a module registers its rules, so every module with rules of a run must be listed here.
 from orchestrator.rules import (  # noqa: F401
+    calls,
     checkpoints,
     children,
     claims,
+    continuation,
+    entity_turns,
     escalations,
     failures,
     late_results,
     owned_resources,
+    progress,
     run,
     signals,
     snapshots,
     tasks,
-    unneeded_children,
+    unneeded_work,
     waits,
 )
 from orchestrator.rules.handler_registry import DECIDE, EVOLVE, IMPORT_CHECKS, OPERATOR_ACTIONS, Command
@@ -38,7 +42,13 @@ TaskReport = (
     | claims.MoveTimeout
 )
 # The commands with which a running step records a call, and keeps its claim.
-CallCommand = checkpoints.StoreCheckpoint | children.SpawnChild
+CallCommand = (
+    checkpoints.StoreCheckpoint
+    | children.SpawnChild
+    | progress.SetLabels
+    | progress.PublishValue
+    | progress.CommitWork
+)
 
 
 def decide(state: RunState, command: Command, now_us: int) -> list[Payload]:
@@ -63,8 +73,13 @@ def follow_up(state: RunState, now_us: int) -> list[Payload]:
 
     Apply the events and call this function again, until it returns an empty list.
     """
-    if state.steps_to_start and not state.gated:
-        return tasks.start_steps(state)
+    if state.steps_to_start:
+        if not state.gated:
+            return tasks.start_steps(state)
+        if state.delay and not state.last_task:
+            return tasks.delay_turn(state)
+    if state.tasks_to_stop:
+        return tasks.stop_tasks(state)
     if state.orders_to_send:
         return children.send_orders(state)
     if state.waits_to_end:
@@ -72,22 +87,34 @@ def follow_up(state: RunState, now_us: int) -> list[Payload]:
     if state.hooks_to_call and (found := tasks.enqueue_hook(state)):
         return found
     if state.abandoned:
-        return run.end_abandoned(state)
+        return run.end_abandoned(state) or _undo_or_bypass(state)
     if state.blocked_by_pivot and not state.pivots:
-        return run.start_undo(state, run.undo_caused_by(next(iter(state.blocked_by_pivot))))
+        failed = next(iter(state.blocked_by_pivot))
+        return run.start_undo(state, run.undo_caused_by(failed, failed.error, failed.failed_wait))
     if state.steps_to_fill and (found := tasks.enqueue_items(state)):
         return found
-    if state.ended_us is not None and (state.tasks_to_compensate or state.awaited_children):
+    if state.ended_us is not None and (state.awaited_children or _has_more_to_undo(state)):
         return [events.RunReopened()]
-    if state.tasks_to_compensate and (found := tasks.enqueue_compensations(state)):
+    if (state.tasks_to_compensate or state.tasks_to_bypass) and (found := _undo_or_bypass(state)):
         return found
-    if state.tasks_to_bypass:
-        return [tasks.next_bypass_event(state)]
     if len(state.open) > state.open_hooks or state.awaited_children or state.gated:
         return []
     if state.results_to_dispute and not state.undoing:
         return late_results.dispute(state)
+    if state.continues and not state.undoing:
+        return [] if state.open else continuation.continue_as_new(state)
     return [run.end(state)] if state.ended_us is None else []
+
+
+def _undo_or_bypass(state: RunState) -> list[Payload]:
+    if found := tasks.enqueue_compensations(state):
+        return found
+    return [tasks.next_bypass_event(state)] if state.tasks_to_bypass else []
+
+
+def _has_more_to_undo(state: RunState) -> bool:
+    """Returns whether a compensation is due, apart from those of the steps that a hook has called."""
+    return any(task.purpose != "hook" for due in state.tasks_to_compensate.values() for task in due)
 
 
 def allowed_actions(state: RunState) -> list[str]:
@@ -104,7 +131,7 @@ def can_follow(state: RunState, event: Payload) -> bool:
 
     Raises `LookupError` if the event is not a run's, or names a task, step or child that the run lacks.
     """
-    is_of_existing_task = isinstance(event, events.TaskEvent) and type(event) is not events.TaskEnqueued
+    is_of_existing_task = isinstance(event, events.TaskEvent) and not isinstance(event, events.TaskEnqueued)
     if is_of_existing_task and not tasks.describes_its_task(state, event):  # type: ignore[arg-type]
         return False
     return IMPORT_CHECKS[type(event)](state, event)

@@ -11,14 +11,14 @@ from orchestrator.errors import LeaseLost
 from orchestrator.events import types as events
 from orchestrator.events.snapshots import ClaimEnd
 from orchestrator.events.types import Payload, Role, TaskEvent
-from orchestrator.rules import undo
+from orchestrator.rules import outcomes, undo
 from orchestrator.rules.handler_registry import always, evolves
 from orchestrator.rules.lanes import read_lane, shorten, write_lane
 from orchestrator.rules.seeds_and_hashes import same_value
 from orchestrator.rules.state import (
     DEADLINE_TASK,
-    FORWARD_ROLES,
     Phase,
+    Purpose,
     RunState,
     StepState,
     TaskState,
@@ -82,8 +82,8 @@ def is_within_timeout(task: TaskState, now_us: int) -> bool:
 
 
 def must_stop(state: RunState, task: TaskState) -> bool:
-    """Returns whether the run's undo requires this task to stop. Compensations and hooks never have to."""
-    return state.stop_us is not None and task.role in FORWARD_ROLES
+    """Returns whether an undo requires this task to stop. Compensations and hooks never have to."""
+    return (state.stop_us is not None and task.purpose == "forward") or task.stop_us is not None
 
 
 def lease_lost(state: RunState, task: TaskState, fence: int) -> LeaseLost:
@@ -105,7 +105,10 @@ def require_may_begin_work(state: RunState, task: TaskState, fence: int, now_us:
     """Raises `LeaseLost` if the step must begin nothing new, because it lost its claim or is being undone."""
     require_claim(state, task, fence, now_us)
     if must_stop(state, task):
-        raise LeaseLost(f"Run {state.id!r} is being undone, so step {task.node.name!r} begins nothing new.")
+        what = "Run" if task.stop_us is None else "A part of run"
+        raise LeaseLost(
+            f"{what} {state.id!r} is being undone, so step {task.node.name!r} begins nothing new."
+        )
 
 
 # A task's place in its queue
@@ -118,7 +121,7 @@ def set_rank(task: TaskState, aged_from_us: int) -> None:
     their order never changes, and a database index can hold it.
     """
     task.aged_from_us = aged_from_us
-    task.urgency = task.priority + _COMPENSATION_BOOST if task.role == "undo" else task.priority
+    task.urgency = task.priority + _COMPENSATION_BOOST if task.purpose == "undo" else task.priority
     task.rank = aged_from_us // _TICK_US - task.urgency * _TICKS_PER_POINT
 
 
@@ -169,6 +172,12 @@ def start_steps(state: RunState) -> list[Payload]:
     ]
 
 
+def delay_turn(state: RunState) -> list[Payload]:
+    """Returns the event that starts the timer of a delayed call of an entity, which then awaits its turn."""
+    step = state.graph.roots[0]
+    return [events.TaskEnqueued(task=1, step=step, compensation=False, role="wait", delay=state.delay)]
+
+
 def enqueue_items(state: RunState) -> list[Payload]:
     """Returns the events that enqueue the next batch of a step's tasks, such as the items of a fan-out.
 
@@ -194,6 +203,14 @@ def enqueue_compensations(state: RunState) -> list[Payload]:
         for task in islice(tasks, _room_for_tasks(state.steps[name]))
     ]
     return [_enqueue_for(task, "undo", new_id) for new_id, task in enumerate(due, state.last_task + 1)]
+
+
+def stop_tasks(state: RunState) -> list[Payload]:
+    """Returns the events that stop the calls and waits which are no longer wanted, while the run goes on."""
+    return [
+        task_event(task, events.StopRequested if task.phase == "running" else events.TaskCancelled)
+        for task in state.tasks_to_stop
+    ]
 
 
 def next_bypass_event(state: RunState) -> Payload:
@@ -245,49 +262,76 @@ def _can_be_enqueued(state: RunState, event: events.TaskEnqueued) -> bool:
         return False
     if event.role == "hook":
         return event.index is None
+    if event.role in ("undo", "fallback") or (event.role == "wait" and event.of is not None):
+        original = state.tasks[event.of or DEADLINE_TASK]
+        is_open = state.ended_us is None or original.purpose == "hook"
+        return is_open and (original.node.name, original.index) == (event.step, event.index)
     if state.ended_us is not None:
         return False
-    if event.role in ("undo", "fallback"):
-        original = state.tasks[event.of or DEADLINE_TASK]
-        return (original.node.name, original.index) == (event.step, event.index)
+    if event.role == "wait":
+        return state.gated and [event] == delay_turn(state)
     step = None if event.role == state.graph.nodes[event.step].first_role else state.steps[event.step]
     return event.of is None and event.index == (None if not step or step.items is None else len(step.tasks))
 
 
 @evolves(events.TaskEnqueued, valid_if=_can_be_enqueued)
 def _on_enqueued(state: RunState, event: events.TaskEnqueued, at_us: int) -> TaskState:
-    name, role = event.step, event.role
-    node = state.graph.hooks[name] if role == "hook" else state.graph.nodes[name]
-    task = TaskState(
-        event.task, node, node.actions[role], role, state.priority + node.plan.priority, event.index
-    )
-    state.tasks[task.id] = state.open[task.id] = task
-    state.last_task = task.id
-    set_rank(task, state.aged_from_us)
+    name, role, of = event.step, event.role, None if event.of is None else state.tasks[event.of]
+    node = state.graph.hooks[name] if role == "hook" else of.node if of else state.graph.nodes[name]
+    action = (of.action if of else node.actions["do"]) if role == "wait" else node.actions[role]
+    priority = state.priority + node.plan.priority
+    task = TaskState(event.task, node, action, role, priority, event.index, purpose_of(role, of))
+    task.of = of
+    add(state, task)
     if event.delay:
         delay_until(task, at_us + micros(event.delay))
-    if event.of is not None:
-        task.of = state.tasks[event.of]
     if role == "hook":
         _add_hook(state, task)
-        return task
-    if role == node.first_role:
-        state.steps[name] = StepState([task]) if role == "do" else StepState([], preparation=task)
-        del state.steps_to_start[name]
-        task.key, task.backlog = state.key, state.assign
-    elif task.of is None:
-        _add_item(state, task)
-    else:
-        _add_compensation_or_fallback(state, task, task.of)
-    state.steps[name].unclaimed += 1
-    state.open_forward += role != "undo"
+    elif role != "wait":
+        if role == node.first_role:
+            state.steps[name] = StepState([task]) if role == "do" else StepState([], preparation=task)
+            del state.steps_to_start[name]
+            task.key, task.backlog = state.key, state.assign
+        elif of is None:
+            _add_item(state, task)
+        else:
+            _add_compensation_or_fallback(state, task, of)
+        state.steps[name].unclaimed += 1
     return task
+
+
+def purpose_of(role: Role, of: TaskState | None) -> Purpose:
+    """Returns whom a task works for, given its role and the task that it undoes, replaces or waits for."""
+    if of is None:
+        return "hook" if role == "hook" else "forward"
+    if role in ("hook", "wait") or of.purpose == "hook":
+        return "hook"
+    return "undo" if role == "undo" else of.purpose
+
+
+def add(state: RunState, task: TaskState) -> None:
+    """Adds a new task to the run's open tasks."""
+    state.tasks[task.id] = state.open[task.id] = task
+    state.last_task, task.labels = task.id, state.labels
+    set_rank(task, state.aged_from_us)
+    if task.purpose == "forward":
+        state.open_forward += 1
+    elif task.purpose == "hook":
+        state.open_hooks += 1
+
+
+def pin(task: TaskState, worker: str | None) -> None:
+    """Lets only the worker that a step's `pin` function has chosen claim the task, if it has chosen one."""
+    if worker is not None:
+        task.pin, task.action = worker, task.action.pinned_to(worker)
 
 
 def _add_item(state: RunState, task: TaskState) -> None:
     step = state.steps[task.node.name]
     if step.routes:
         task.key, task.affinity = step.routes[len(step.tasks)]
+    if step.pins:
+        pin(task, step.pins[len(step.tasks)])
     step.tasks.append(task)
     if len(step.tasks) >= len(step.items or ()):
         del state.steps_to_fill[task.node.name]
@@ -302,6 +346,7 @@ def _add_compensation_or_fallback(state: RunState, task: TaskState, original: Ta
         task.key, task.affinity, task.undoes = original.key, original.affinity, fence
         task.subject = original.result if fence is None else (original.late_results or {}).get(fence)
         task.calls = dict(pending.writes) or None
+        pin(task, original.pin)
     else:
         pending.then = None
     undo.update_progress(state, original)
@@ -311,7 +356,6 @@ def _add_hook(state: RunState, task: TaskState) -> None:
     step = None if task.of is None else task.of.node.name
     _, task.subject = state.hooks_to_call.pop(step)
     task.of = None
-    state.open_hooks += 1
     if step is not None:
         state.escalation_hooks[step] = task
 
@@ -336,6 +380,9 @@ def _on_routes_listed(state: RunState, event: events.RoutesListed, at_us: int) -
     step = state.steps[event.step]
     step.routes = step.routes or []
     step.routes += event.routes
+    if event.pins:
+        step.pins = step.pins or []
+        step.pins += event.pins
     return state.tasks[event.task]
 
 
@@ -348,6 +395,7 @@ def end_claim(state: RunState, task: TaskState, end: ClaimEnd, *, had_no_effect:
     task.phase, task.due_us, task.timeout_us = "ready", None, None
     if end != "released":
         task.paused_after_us = None
+        task.interruptions += end != "paused"
     if state.pivots:
         undo.pivot_claim_ended(state, task, had_no_effect=had_no_effect)
 
@@ -375,10 +423,10 @@ def stop_waiting(state: RunState, task: TaskState) -> WaitState:
     if wait is None:
         raise LookupError(task.id)
     state.waits_to_end.pop(task, None)
-    if wait.signal is not None:
-        del state.signal_waiters[wait.signal][task]
-        if not state.signal_waiters[wait.signal]:
-            del state.signal_waiters[wait.signal]
+    for name in wait.signals:
+        del state.signal_waiters[name][task]
+        if not state.signal_waiters[name]:
+            del state.signal_waiters[name]
     return wait
 
 
@@ -390,11 +438,11 @@ def close_escalation(state: RunState, task: TaskState) -> None:
     del state.escalations[task.escalation or 0]
     task.escalation = None
     state.blocked_by_pivot.pop(task, None)
-    if task.role == "hook":
+    if task.purpose == "hook":
         return
     state.escalated -= 1
     if state.error is task.error and not (state.undoing or state.abandoned):
-        other = next((each for each, _ in state.escalations.values() if each.role != "hook"), None)
+        other = next((each for each, _ in state.escalations.values() if each.purpose != "hook"), None)
         state.error, state.error_step = (other.error, other.node.name or None) if other else (None, None)
 
 
@@ -402,23 +450,28 @@ def close(state: RunState, task: TaskState, phase: Phase) -> None:
     """Ends the task with the status `phase`, and lets an undo that was waiting for the task go on."""
     task.phase, task.due_us = phase, None
     del state.open[task.id]
-    if task.role == "hook":
-        state.open_hooks -= 1
-        return
-    if not task.fence:
+    if task.subtasks:
+        state.tasks_to_stop |= {each: None for each in task.subtasks if each.role == "wait"}
+    if state.tasks_to_stop:
+        state.tasks_to_stop.pop(task, None)
+    if not task.fence and task.role not in ("hook", "wait"):
         state.steps[task.node.name].unclaimed -= 1
-    if task.role in FORWARD_ROLES:
+    if task.call is not None:
+        undo.on_call_closed(state, task.call)
+    elif task.role == "undo" and task.of is not None and task.of.pending_undo is not None:
+        task.of.pending_undo.compensation = None
+        undo.update_progress(state, task.of)
+    if task.purpose == "hook":
+        state.open_hooks -= 1
+    elif task.purpose == "forward":
         state.open_forward -= 1
         if state.stop_us is not None:
             undo.compensate_if_stopped(state)
-    elif task.of is not None and task.of.pending_undo is not None:
-        task.of.pending_undo.compensation = None
-        undo.update_progress(state, task.of)
 
 
 def close_with_result(state: RunState, task: TaskState, result: Any) -> None:
     """Completes the task with a result from its claim's holder or an operator, and lets the run go on."""
-    task.result, task.error = result, None
+    task.result, task.error, task.completed_version = result, None, state.version
     close(state, task, "completed")
     if task.role == "do":
         _advance_past(state, task)
@@ -444,6 +497,9 @@ def _advance_past(state: RunState, task: TaskState) -> None:
     """Counts a task as done. After a step's last task, marks the following steps that can now start."""
     step = state.steps[task.node.name]
     step.unsettled -= 1
+    if task.call is not None:
+        outcomes.settle_call(state, task.call, "completed", task.result)
+        return
     if step.unsettled > 0 or state.stop_us is not None:
         return
     for name in task.node.followers:
@@ -478,6 +534,16 @@ def _on_cancelled(state: RunState, event: events.TaskCancelled, at_us: int) -> T
     elif task.wait is not None:
         stop_waiting(state, task)
     close(state, task, "cancelled")
+    if task.role == "wait" and task.of is not None and task.of.subtasks:
+        task.of.subtasks.pop(task, None)
+    return task
+
+
+@evolves(events.StopRequested, valid_if=lambda state, event: state.tasks[event.task].phase == "running")
+def _on_stop_requested(state: RunState, event: events.StopRequested, at_us: int) -> TaskState:
+    task = state.tasks[event.task]
+    del state.tasks_to_stop[task]
+    task.stop_us = at_us + micros(state.graph.plan.grace)
     return task
 
 
@@ -494,9 +560,8 @@ def _on_skipped(state: RunState, event: events.StepSkipped, at_us: int) -> TaskS
 
 def revoke_at(state: RunState, task: TaskState) -> int | None:
     """Returns when a running task loses its claim to a timeout or an undo, even if its lease is renewed."""
-    if state.stop_us is None or task.role not in FORWARD_ROLES:
-        return task.timeout_us
-    return min(state.stop_us, task.timeout_us or state.stop_us)
+    stop_us = task.stop_us or (state.stop_us if task.purpose == "forward" else None)
+    return task.timeout_us if stop_us is None else min(stop_us, task.timeout_us or stop_us)
 
 
 def may_crash_workers(task: TaskState) -> bool:

@@ -1,7 +1,11 @@
 """This module decides when a task's wait or delay ends.
 
-A step can wait for a time, a signal, child runs, a shared fact (a versioned value) or a group decision (a
-vote, consensus or auction). A waiting task has no claim, and each wait has exactly one outcome.
+A step can wait for a time, signals, called steps, child runs, the undo of a scope, an entity, a shared fact
+(a versioned value) or a group decision (a vote, consensus or auction). A waiting task has no claim, and each
+wait has exactly one outcome.
+
+A function can also have several waits at once. Each of those is a task with the role `wait`. The function's
+own task goes on running, or waits for the next of their outcomes.
 """
 
 from collections.abc import Sequence
@@ -10,20 +14,33 @@ from typing import Any
 
 from orchestrator.durations import micros
 from orchestrator.events import types as events
-from orchestrator.events.types import Payload, WaitKind
-from orchestrator.rules import checkpoints, claims, run, signals, tasks
+from orchestrator.events.types import Failure, Payload, WaitKind
+from orchestrator.rules import checkpoints, claims, failures, outcomes, run, signals, tasks, undo
 from orchestrator.rules.checkpoints import NO_TRACE, CallTrace
 from orchestrator.rules.handler_registry import Command, decides, evolves
-from orchestrator.rules.state import DEADLINE_TASK, ChildState, RecordedCall, RunState, TaskState, WaitState
-from orchestrator.rules.tasks import is_from_holder, task_event
+from orchestrator.rules.state import (
+    DEADLINE_TASK,
+    CallState,
+    ChildState,
+    RecordedCall,
+    RunState,
+    StartedWork,
+    TaskState,
+    WaitState,
+)
+from orchestrator.rules.tasks import holds_claim, task_event
 
 _POSSIBLE_OUTCOMES = {
     "sleep": ("elapsed",),
     "signal": ("signalled", "timed_out"),
     "gather": ("completed", "failed", "timed_out"),
     "first": ("completed", "failed", "timed_out"),
+    "select": ("signalled", "completed", "failed", "timed_out"),
     "fact": ("met", "timed_out"),
     "decision": ("met", "timed_out"),
+    "entity": ("met", "timed_out"),
+    "undo": ("met",),
+    "outcomes": ("met",),
 }
 
 
@@ -40,29 +57,61 @@ class BeginWait(Command):
     children: Sequence[str] = ()
     topic: str | None = None
     after_version: int = 0
-    # The version of the fact or decision that already satisfies the wait, or 0.
+    # The version of the fact, decision or entity's run that already satisfies the wait, or 0.
     met_by_version: int = 0
     trace: CallTrace = NO_TRACE
+    signals: Sequence[str] = ()
+    calls: Sequence[str] = ()
+    # The wait becomes a task of its own, and this task keeps its claim.
+    is_concurrent: bool = False
+    # For the undo of a scope: the error that is leaving the scope, and the call or wait that caused it.
+    error: Failure | None = None
+    caused_by: str | None = None
 
 
 @decides(BeginWait)
 def _begin_wait(state: RunState, command: BeginWait, now_us: int) -> list[Payload]:
     task = state.tasks[command.task]
-    started = checkpoints.call_events(
+    if command.is_concurrent:
+        if not checkpoints.is_new_call(state, task, command, now_us):
+            return []
+        tasks.require_may_begin_work(state, task, command.fence, now_us)
+    error = command.error if holds_claim(task, command.fence) else None
+    if error and not undo.past_pivot(state).isdisjoint(_members(state, task, command)):
+        return failures.fail_attempt(state, task, error, "other", escalate="pivot", wait=command.caused_by)
+    *answers, started = checkpoints.call_events(
         task,
         command,
         events.WaitStarted,
         kind=command.kind,
         seconds=command.seconds,
         signal=command.signal,
+        signals=list(command.signals),
         children=list(command.children),
+        calls=list(command.calls),
         topic=command.topic,
         after_version=command.after_version,
     )
-    decided = claims.events_for_pause(state, task, command.fence, started, now_us)
-    if command.met_by_version and decided == started:
-        decided.append(_end_as_met(task, command.name, command.met_by_version))
+    own: dict[str, Any] = {}
+    if command.is_concurrent:
+        own = {"task": state.last_task + 1, "role": "wait", "compensation": False}
+        enqueued = events.TaskEnqueued(step=task.node.name, index=task.index, of=task.id, **own)
+        decided = [*answers, enqueued, started := started.model_copy(update=own)]
+    else:
+        decided = claims.events_for_pause(state, task, command.fence, [*answers, started], now_us)
+    if command.met_by_version and decided and decided[-1] is started:
+        decided.append(_end_as_met(task, command.name, command.met_by_version).model_copy(update=own))
     return decided
+
+
+def _members(state: RunState, caller: TaskState, wait: BeginWait | events.WaitStarted) -> list[StartedWork]:
+    calls = caller.calls or {}
+    return [*(calls[name].value for name in wait.calls), *(state.children[each] for each in wait.children)]
+
+
+def _caller(task: TaskState) -> TaskState:
+    """Returns the task whose function waits: the task itself, unless that is only a concurrent wait."""
+    return task.of if task.role == "wait" and task.of is not None else task
 
 
 def _can_start_wait(state: RunState, event: events.WaitStarted) -> bool:
@@ -70,38 +119,76 @@ def _can_start_wait(state: RunState, event: events.WaitStarted) -> bool:
 
     Which fields it needs depends on the kind of wait. For example, a sleep needs `seconds`.
     """
-    needed = event.kind == "signal", event.kind in ("gather", "first"), event.kind in ("fact", "decision")
-    given = event.signal is not None, bool(event.children), event.topic is not None
-    has_fields = needed == given and (event.kind != "sleep" or event.seconds is not None)
-    return is_from_holder(state, event) and has_fields
+    task, kind, has_members = state.tasks[event.task], event.kind, bool(event.children or event.calls)
+    needed = kind == "signal", kind in ("fact", "decision", "entity")
+    has_fields = needed == (event.signal is not None, event.topic is not None)
+    if kind == "select":
+        has_fields &= (has_members or bool(event.signals)) and len({*event.signals}) == len(event.signals)
+    else:
+        has_fields &= not event.signals and (kind != "sleep" or event.seconds is not None)
+        has_fields &= kind == "outcomes" or has_members == (kind in ("gather", "first", "undo"))
+    caller = _caller(task)
+    are_own = kind == "outcomes" or all(
+        isinstance(each, StartedWork) and each.task is caller for each in _members(state, caller, event)
+    )
+    is_idle = task is caller or (task.phase == "ready" and kind != "outcomes")
+    return holds_claim(caller, event.fence) and has_fields and are_own and is_idle
 
 
 @evolves(events.WaitStarted, valid_if=_can_start_wait)
 def _on_started(state: RunState, event: events.WaitStarted, at_us: int) -> TaskState:
     task = state.tasks[event.task]
-    task.may_have_effect = True
-    tasks.pause_attempt(state, task, at_us)
-    checkpoints.note_progress(task, event)
-    children = [state.children[child] for child in event.children]
+    if (caller := _caller(task)) is task:
+        task.may_have_effect = True
+        tasks.pause_attempt(state, task, at_us)
+        checkpoints.note_progress(task, event)
+    else:
+        checkpoints.record_subtask(caller, task, event, event.kind, task)
+    members = [] if event.kind == "outcomes" else _members(state, caller, event)
     task.wait = wait = WaitState(
         name=event.name,
         kind=event.kind,
-        signal=event.signal,
-        children=children,
-        pending={child for child in children if child.status is None},
+        signals=event.signals if event.signal is None else (event.signal,),
+        members=members,
+        pending={each for each in members if each.status is None and event.kind != "undo"},
         topic=event.topic,
         after_version=event.after_version,
+        needs=event.calls,
         required=event.required,
     )
     task.phase = "delayed" if event.kind == "sleep" else "waiting"
-    if event.signal is not None:
-        state.signal_waiters.setdefault(event.signal, {})[task] = None
-    is_met = _is_met(state, wait)
+    for name in wait.signals:
+        state.signal_waiters.setdefault(name, {})[task] = None
+    for each in wait.pending:
+        each.waiters.append(task)
+    if event.kind == "undo":
+        wait.batch = undo.undo_some(state, members)
+        wait.batch.waiter = task
+    is_met = outcomes.is_met(state, task, wait)
     if is_met or event.seconds == 0:
         state.waits_to_end[task] = None
     if not is_met and event.seconds is not None:
         task.due_us = at_us + micros(event.seconds)
     return task
+
+
+@dataclass(slots=True)
+class InterruptWait(Command):
+    """This command ends a task's wait for its next outcome early, because its function has more to do.
+
+    `fence` is the fencing token of the claim that began the wait.
+    """
+
+    task: int
+    fence: int
+
+
+@decides(InterruptWait)
+def _interrupt(state: RunState, command: InterruptWait, now_us: int) -> list[Payload]:
+    task = state.tasks.get(command.task)
+    if task is None or task.wait is None or (task.wait.kind, task.fence) != ("outcomes", command.fence):
+        return []
+    return [_end_as_met(task, task.wait.name, 0)]
 
 
 @dataclass(slots=True)
@@ -131,6 +218,8 @@ def _on_due(state: RunState, event: events.TaskDue, at_us: int) -> TaskState:
     task = state.tasks[event.task]
     task.phase, task.due_us = "ready", None
     tasks.rank_after_wait(state, task, at_us)
+    if task.role == "wait":
+        tasks.close(state, task, "completed")
     return task
 
 
@@ -168,28 +257,29 @@ def end_next_wait(state: RunState, now_us: int) -> Payload:
     task = next(iter(state.waits_to_end))
     wait = task.wait
     assert wait is not None
-    if not _is_met(state, wait) or (task.due_us is not None and task.due_us <= now_us):
+    if not outcomes.is_met(state, task, wait) or (task.due_us is not None and task.due_us <= now_us):
         return _end_by_time(task, wait)
     if wait.kind == "signal":
         return task_event(task, events.WaitEnded, name=wait.name, outcome="signalled")
-    is_first = wait.kind == "first"
-    if deciders := [child for child in wait.children if _decides_wait(wait, child)]:
-        outcome = "completed" if is_first else "failed"
-        decider: str | None = min(deciders, key=lambda child: child.ended_version).id
-    else:
-        # Every child of a `first` has failed, or every child of a `gather` has completed.
-        outcome = "failed" if is_first else "completed"
-        decider = max(wait.children, key=lambda child: child.ended_version).id if is_first else None
-    return task_event(task, events.WaitEnded, name=wait.name, outcome=outcome, child=decider)
-
-
-def child_ended(state: RunState, child: ChildState) -> None:
-    """Wakes the task that is waiting for a child run, if the child's end settles the task's wait."""
-    wait = child.task.wait
-    if wait is not None and child in wait.pending:
-        wait.pending.remove(child)
-        if not wait.pending or _decides_wait(wait, child):
-            state.waits_to_end[child.task] = None
+    if wait.kind in ("outcomes", "undo"):
+        return _end_as_met(task, wait.name, 0)
+    deciders = [each for each in wait.members if outcomes.decides_wait(wait, each)]
+    decider = min(deciders, key=lambda each: each.ended_version, default=None)
+    if arrivals := [(state.signals[name][0][0], name) for name in wait.signals if name in state.signals]:
+        version, name = min(arrivals)
+        if decider is None or version < decider.ended_version:
+            return task_event(task, events.WaitEnded, name=wait.name, outcome="signalled", signal=name)
+    if decider is None and wait.kind == "first":
+        # Every one of them has failed.
+        decider = max(wait.members, key=lambda each: each.ended_version)
+    return task_event(
+        task,
+        events.WaitEnded,
+        name=wait.name,
+        outcome="completed" if decider is None or decider.status == "completed" else "failed",
+        child=decider.id if type(decider) is ChildState else None,
+        call=decider.name if type(decider) is CallState else None,
+    )
 
 
 def _end_by_time(task: TaskState, wait: WaitState) -> Payload:
@@ -201,20 +291,6 @@ def _end_as_met(task: TaskState, name: str, version: int) -> Payload:
     return task_event(task, events.WaitEnded, name=name, outcome="met", version=version)
 
 
-def _decides_wait(wait: WaitState, child: ChildState) -> bool:
-    """Returns whether this child run's end decides a wait for several children, whatever the others do.
-
-    A child does so by completing in a `ctx.first` race, or by failing in a `ctx.gather`.
-    """
-    return child.status is not None and (child.status == "completed") == (wait.kind == "first")
-
-
-def _is_met(state: RunState, wait: WaitState) -> bool:
-    if wait.children:
-        return not wait.pending or any(_decides_wait(wait, child) for child in wait.children)
-    return wait.signal in state.signals
-
-
 def _can_end_wait(state: RunState, event: events.WaitEnded) -> bool:
     wait = state.tasks[event.task].wait
     return wait is not None and wait.name == event.name and event.outcome in _POSSIBLE_OUTCOMES[wait.kind]
@@ -223,46 +299,85 @@ def _can_end_wait(state: RunState, event: events.WaitEnded) -> bool:
 @evolves(events.WaitEnded, valid_if=_can_end_wait)
 def _on_ended(state: RunState, event: events.WaitEnded, at_us: int) -> TaskState:
     task = state.tasks[event.task]
-    wait = tasks.stop_waiting(state, task)
-    value: Any = wait.children if event.child is None else [state.children[event.child]]
-    if wait.signal is not None:
-        value = signals.consume(state, wait.signal) if event.outcome == "signalled" else None
-        signals.wake_first_waiter(state, wait.signal)
+    caller, wait = _caller(task), tasks.stop_waiting(state, task)
+    ended = RecordedCall(wait.kind, None, 0, event.outcome, members=wait.members, required=wait.required)
+    if event.outcome == "signalled":
+        name = event.signal or wait.signals[0]
+        version, payload = signals.consume(state, name)
+        ended = ended._replace(value=payload, signal=(name, version))
+        _keep_waiting_if_consumed(state, name)
     elif wait.topic is not None:
-        value = event.version
-    if task.child_group is not None and wait.children:
-        # The step may act on this outcome, so the children that it starts next are undone before these.
-        task.child_group.min_level = task.child_group.max_level + 1
-        for child in wait.pending:
-            state.awaited_children.pop(child, None)
-        for child in wait.children if wait.kind == "first" else wait.pending:
-            child.passed_over = True
-        for child in value if event.outcome == "completed" else ():
-            child.result_taken = True
-    call = RecordedCall(
-        wait.kind, value, outcome=event.outcome, children=wait.children, required=wait.required
-    )
-    checkpoints.record_call(task, event.name, call)
+        ended = ended._replace(value=event.version)
+    elif wait.members and wait.kind != "undo":
+        ended = ended._replace(value=_take_results(state, caller, wait, event))
+    for name in wait.signals:
+        signals.wake_first_waiter(state, name)
+    if task is not caller:
+        tasks.close(state, task, "completed")
+        outcomes.record(state, caller, task, event.name, ended)
+        return task
+    if wait.kind != "outcomes":
+        checkpoints.record_call(task, event.name, ended)
     task.phase, task.due_us = "ready", None
     tasks.rank_after_wait(state, task, at_us)
     return task
 
 
-def forget_failed_wait(task: TaskState) -> None:
-    """Removes the stored outcome of the wait that made a task fail, so that an operator's retry waits again.
+def _keep_waiting_if_consumed(state: RunState, signal: str) -> None:
+    """Keeps a task waiting that was about to get a signal, which a `select` has consumed before it."""
+    for waiter in state.signal_waiters.get(signal, ()):
+        if waiter in state.waits_to_end and waiter.wait and not outcomes.is_met(state, waiter, waiter.wait):
+            del state.waits_to_end[waiter]
+        break
 
-    The retry also starts again any awaited child runs that were undone. Nothing is removed if the step has
-    stored another `ctx` call since the wait, because the step has then acted on the wait's outcome.
+
+def _take_results(
+    state: RunState, caller: TaskState, wait: WaitState, event: events.WaitEnded
+) -> list[StartedWork]:
+    """Notes what an ended wait means for its called steps and children, and returns those that it reports."""
+    reported = wait.members
+    if event.child is not None:
+        reported = [state.children[event.child]]
+    elif event.call is not None:
+        reported = [(caller.calls or {})[event.call].value]
+    if event.outcome == "completed":
+        for each in reported:
+            each.result_taken = True
+    group = caller.started
+    assert group is not None
+    # The step may act on this outcome, so what it starts next is undone before these.
+    if wait.kind == "select":
+        if event.outcome != "timed_out":
+            group.min_level = max(group.min_level, reported[0].level + 1)
+        return reported
+    if any(type(each) is ChildState for each in wait.members):
+        group.min_level = group.max_level + 1
+    for each in wait.pending:
+        if type(each) is ChildState:
+            state.awaited_children.pop(each, None)
+    for each in wait.members if wait.kind == "first" else wait.pending:
+        each.passed_over = True
+    return reported
+
+
+def forget_failed_wait(task: TaskState) -> None:
+    """Removes the stored outcome of the call or wait that made a task fail, so that a retry repeats it.
+
+    The retry also starts again the awaited steps and child runs that were undone. A wait is not removed if
+    the step has stored another `ctx` call since, because the step has then acted on the wait's outcome.
     """
-    calls = task.calls
-    if not calls or next(reversed(calls)) != task.failed_wait:
+    calls, name = task.calls, task.failed_wait
+    if not calls or name not in calls:
         return
-    _, wait = calls.popitem()
-    to_visit = list(wait.children)
-    while to_visit:
-        child = to_visit.pop()
-        is_recorded = child.name in calls and calls[child.name].value is child
-        if is_recorded and child.status in ("compensated", "cancelled"):
-            checkpoints.make_optional(task, list(calls).index(child.name))
-            del calls[child.name]
-            to_visit += child.after
+    ended = checkpoints.outcome_of(task, name)
+    if type(call := calls[name].value) is CallState:
+        checkpoints.forget_undone(task, [call])
+    elif ended.outcome is not None and (name in (task.outcomes or ()) or next(reversed(calls)) == name):
+        del calls[name]
+        (task.outcomes or {}).pop(name, None)
+        undone, to_visit = set[StartedWork](), list(ended.members)
+        while to_visit:
+            if (work := to_visit.pop()).status in ("compensated", "cancelled") and work not in undone:
+                undone.add(work)
+                to_visit += work.after if type(work) is ChildState else ()
+        checkpoints.forget_undone(task, undone)

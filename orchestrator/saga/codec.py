@@ -129,7 +129,7 @@ class Codec:
         except ValueError as error:
             raise InvalidInput(codec_errors.describe_unreadable(error, what)) from error
 
-    def store(self, value: Any, what: str, max_bytes: int) -> Any:
+    def store(self, value: Any, what: str, max_bytes: int, setting: str = "max_value_bytes") -> Any:
         """Validates a caller's input against the declared type, and returns the JSON value to store.
 
         No validator is skipped, even for a model that was validated when it was created.
@@ -138,8 +138,8 @@ class Codec:
             return value
         if self.annotation is not Any and isinstance(value, Iterator):
             value = _to_list(value, what, max_bytes)
-        check_extent(value, what, max_bytes, "max_value_bytes")
-        return self._encode(self.accept(value, what), what, max_bytes, "max_value_bytes", trust=False)
+        check_extent(value, what, max_bytes, setting)
+        return self._encode(self.accept(value, what), what, max_bytes, setting, trust=False)
 
     def is_same_input(self, value: Any, stored: Any) -> bool:
         """Returns whether a caller's input equals a stored input, even if a validator would refuse it by now.

@@ -4,18 +4,20 @@ A program has the saga's plan (its steps and settings, as data to store), and th
 stay in memory.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from graphlib import CycleError, TopologicalSorter
 from itertools import chain
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from orchestrator.errors import DefinitionError, InvalidInput, did_you_mean
 from orchestrator.events.plan import OnFailure, Plan, StepPlan
 from orchestrator.limits import check_index_entry
 from orchestrator.rules.graph import Graph
-from orchestrator.rules.lanes import CodeRef
+from orchestrator.rules.lanes import CALL_PARTS, CodeRef
+from orchestrator.rules.state import TaskState
+from orchestrator.saga.called_step_lookup import CalledSteps
 from orchestrator.saga.codec import ANY_JSON, Codec, codec_of
 from orchestrator.saga.retry import Retry
 from orchestrator.saga.step import AllStepOptions, Section, Step, own_settings, step_plan
@@ -27,6 +29,22 @@ _MAX_CYCLE_SHOWN = 12
 # The settings that a saga's code gives explicitly, each as (step, section, name). None means that they are
 # unknown, so every setting is treated as explicit.
 CodeSettings: TypeAlias = frozenset[tuple[str, Section, str]] | None
+
+
+class EntityState(NamedTuple):
+    """An `EntityState` has the codec for an entity's state, and the function that makes its first state."""
+
+    codec: Codec
+    first: Callable[[], Any]
+
+
+class WorkflowSignature(NamedTuple):
+    """A `WorkflowSignature` says what a workflow's function takes after `ctx`: a state, and then an input."""
+
+    state: EntityState | None
+    takes_input: bool
+    # The input's parameter has a default, which stands in for a missing input.
+    has_default: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +62,28 @@ class Program:
     items: dict[str, Codec]
     functions: dict[CodeRef, Function]
     own: CodeSettings = None
+    called: CalledSteps | None = None
+    workflow: WorkflowSignature | None = None
+
+    def function(self, code: CodeRef) -> Function | None:
+        """Returns one of the saga's functions, or a function of a step that the saga calls."""
+        if (function := self.functions.get(code)) is not None or not code.is_called:
+            return function
+        step = self.called and self.called.find(code.step)
+        return step._function(code.part) if step else None
+
+    def codes(self) -> list[CodeRef]:
+        """Returns an identifier for each of the saga's functions, and for those of the steps that it calls."""
+        plan, steps = self.graph.plan, self.called.all() if self.called else []
+        parts = ((step, part) for step in steps for part in CALL_PARTS.values() if step._function(part))
+        return [*self.functions, *(CodeRef(plan.saga, plan.version, step.name, part) for step, part in parts)]
+
+    def result_codec(self, task: TaskState) -> Codec | None:
+        """Returns the codec for the result of a task's step, or None if this code lacks that step."""
+        if task.step_call is None:
+            return self.results.get(task.node.name)
+        step = self.called and self.called.find(task.node.plan.name)
+        return step._result_codec() if step else None
 
     def model(self, name: str) -> type | None:
         """Returns the class of this name among the saga's input, result and fan-out item types.
@@ -76,6 +116,7 @@ def compile_saga(
     input: Codec,
     steps: Mapping[str, Step[Any]],
     hooks: Mapping[str, Function],
+    called: CalledSteps,
 ) -> Program:
     """Checks that a saga's steps form a valid graph, and returns the compiled saga."""
     if not steps:
@@ -89,7 +130,7 @@ def compile_saga(
     _check_graph(name, plans)
     graph = graph_of(Plan(saga=name, version=version, steps=tuple(plans), **settings))
     own = (own_settings(step.name, step._options, step._undo_options or {}) for step in steps.values())
-    return Program(graph, input, results, items, functions, frozenset(chain.from_iterable(own)))
+    return Program(graph, input, results, items, functions, frozenset(chain.from_iterable(own)), called)
 
 
 def standalone_task(

@@ -84,10 +84,14 @@ class Policies:
         timeout = action.timeout if role in ("do", "undo") else None
         return TaskPolicy(retry=action.retry, timeout=timeout, on_failure=step.on_failure)
 
+    def for_step(self, saga: str, step: StepPlan, own: CodeSettings) -> StepPlan:
+        """Returns a step's definition with the policy file applied."""
+        return self._step_policy(saga, step.name, own).step(step)
+
     def _plan(self, plan: Plan, own: CodeSettings) -> Plan:
-        changes = {
-            "steps": tuple(self._step_policy(plan.saga, step.name, own).step(step) for step in plan.steps)
-        }
+        # A workflow's function is not a step, so the settings for steps are only for those that it calls.
+        steps = plan.steps if plan.workflow else (self.for_step(plan.saga, step, own) for step in plan.steps)
+        changes: dict[str, Any] = {"steps": tuple(steps)}
         if plan.timeout is None:
             changes |= self._top.settings.get("run", {})
         saga = self._top.within.get(plan.saga, PolicyScope())

@@ -1,26 +1,37 @@
 """This module keeps the sagas whose code an application has, and applies the policy file to them."""
 
 from collections.abc import Iterable
+from typing import Any
 
-from orchestrator.errors import DefinitionError, NotFound, did_you_mean, short_repr
-from orchestrator.events.plan import TaskPolicy
+from orchestrator.errors import DefinitionError, InvalidInput, NotFound, did_you_mean, short_repr
+from orchestrator.events.plan import Plan, StepPlan, TaskPolicy
 from orchestrator.limits import check_name
 from orchestrator.rules.lanes import CodeRef
 from orchestrator.rules.state import RunState, TaskState
-from orchestrator.saga.compiler import Program
+from orchestrator.saga.called_step_lookup import AnyStep
+from orchestrator.saga.compiler import CodeSettings, Program
+from orchestrator.saga.entity import Entity
 from orchestrator.saga.policy_precedence import Policies
 from orchestrator.saga.policy_validation import Source, read_policies
 from orchestrator.saga.saga import Saga
+from orchestrator.saga.step import own_settings
 
 
 class Registry:
     """A `Registry` finds an application's compiled sagas by name and version."""
 
-    def __init__(self, sagas: Iterable[Saga], policies: Source | None = None) -> None:
+    def __init__(
+        self, sagas: Iterable[Saga], policies: Source | None = None, entities: Iterable[Entity[Any]] = ()
+    ) -> None:
         self._policies: Policies | None = None
         self._sagas: dict[tuple[str, int], Saga] = {}
+        self._entities: dict[str, Entity[Any]] = {}
+        # By saga, step and the caller's queue: the step's own plan, and the plan that its calls get.
+        self._call_plans: dict[tuple[str, AnyStep, str], tuple[StepPlan, StepPlan]] = {}
         for saga in sagas:
             self._add(saga)
+        for entity in entities:
+            self.entity(entity)
         self._lists_sagas = bool(self._sagas)
         self.load_policies(policies)
 
@@ -30,9 +41,8 @@ class Registry:
         The saga and step names in the file are checked against the registered sagas, if there are any yet.
         """
         if source is not None:
-            self._policies = read_policies(
-                source, [saga._program().graph.plan for saga in self._sagas.values()]
-            )
+            plans = [_with_called_steps(saga._program()) for saga in self._sagas.values()]
+            self._policies, self._call_plans = read_policies(source, plans), {}
 
     @property
     def has_policies_for_starts(self) -> bool:
@@ -41,6 +51,14 @@ class Registry:
     def with_policies(self, program: Program) -> Program:
         """Returns a compiled saga with the policy file's settings applied, as a new run would get it."""
         return program if self._policies is None else self._policies.apply(program)
+
+    def call_plan(self, saga: str, step: AnyStep, queue: str) -> StepPlan:
+        """Returns the settings for a call of a step, by a function of this saga that runs on this queue."""
+        known = self._call_plans.get((saga, step, queue))
+        if known is None or known[0] is not step._plan:
+            plan = self._call_with_policies(saga, _on_queue(step, queue), _own_settings(step))
+            known = self._call_plans[saga, step, queue] = step._plan, plan
+        return known[1]
 
     def policy_for(self, state: RunState, task: TaskState) -> TaskPolicy | None:
         """Returns the retry policy and timeout that the policy file gives a task that is being claimed.
@@ -52,7 +70,13 @@ class Registry:
         plan, action = state.graph.plan, task.action
         if (program := self.program(plan.saga, plan.version)) is None:
             return None
-        policy = self._policies.for_task(plan.saga, task.node.plan, task.role, program.own)
+        own = program.own
+        if task.step_call is not None:
+            step = program.called and program.called.find(task.node.plan.name)
+            own = _own_settings(step) if step else None
+        elif plan.workflow:
+            return None
+        policy = self._policies.for_task(plan.saga, task.node.plan, task.role, own)
         return None if (policy.retry, policy.timeout) == (action.retry, action.timeout) else policy
 
     def latest(self, name: str) -> Program | None:
@@ -67,14 +91,42 @@ class Registry:
 
         A name selects the saga's highest version. A `Saga` object is registered if it is new.
         """
-        if not isinstance(saga, str):
-            return self.with_policies(self._add(saga))
-        program = self.latest(check_name(saga, "A saga's name"))
+        if isinstance(saga, str):
+            program = self.latest(check_name(saga, "A saga's name"))
+        else:
+            program = self.with_policies(self._add(saga))
         if program is None:
             names = self.names()
             hint = did_you_mean(saga, names) or f" It has: {', '.join(map(repr, names)) or 'none'}."
             raise NotFound(f"This application has no saga named {saga!r}.{hint}")
+        if program.workflow is not None and program.workflow.state is not None:
+            raise InvalidInput(
+                f"{program.graph.plan.saga!r} is a handler of an entity, so it needs a key. Call it through "
+                "app.entity or ctx.entity."
+            )
         return program
+
+    def entity(self, entity: Entity[Any] | str) -> Entity[Any]:
+        """Returns a kind of entity. An `Entity` object is registered, with its handlers, if it is new."""
+        if isinstance(entity, str):
+            if entity not in self._entities:
+                hint = did_you_mean(entity, self._entities)
+                raise NotFound(f"This application has no entity named {entity!r}.{hint}")
+            return self._entities[entity]
+        if not isinstance(entity, Entity):
+            raise DefinitionError(f"Expected an Entity, not {short_repr(entity)}.")
+        if self._entities.setdefault(entity.name, entity) is not entity:
+            raise DefinitionError(f"Two entities are named {entity.name!r}. Give one another name.")
+        for handler in list(entity._handlers.values()):
+            self._add(handler)
+        return entity
+
+    def entities(self) -> list[Entity[Any]]:
+        return list(self._entities.values())
+
+    def handler(self, entity: Entity[Any], handler: object) -> Program:
+        """Returns the compiled saga of an entity's handler, with the policy file applied."""
+        return self.with_policies(self._add(entity._find(handler)))
 
     def program(self, name: str, version: int) -> Program | None:
         saga = self._sagas.get((name, version))
@@ -86,15 +138,25 @@ class Registry:
 
     def has(self, code: CodeRef) -> bool:
         program = self.program(code.saga, code.version)
-        return program is not None and code in program.functions
+        return program is not None and program.function(code) is not None
 
     def codes(self) -> list[CodeRef]:
         """Returns an identifier for every function that the registered sagas have."""
-        return [code for saga in list(self._sagas.values()) for code in saga._program().functions]
+        return [code for saga in list(self._sagas.values()) for code in saga._program().codes()]
 
     def queues(self) -> set[str]:
-        graphs = [saga._program().graph for saga in list(self._sagas.values())]
-        return {action.queue for graph in graphs for _, _, action in graph.actions()}
+        programs = [saga._program() for saga in list(self._sagas.values())]
+        queues = {action.queue for each in programs for _, _, action in each.graph.actions()}
+        for step in (step for each in programs if each.called for step in each.called.all()):
+            queues |= {
+                options["queue"]
+                for options in (step._options, step._undo_options or {})
+                if "queue" in options
+            }
+        return queues
+
+    def _call_with_policies(self, saga: str, step: StepPlan, own: CodeSettings) -> StepPlan:
+        return step if self._policies is None else self._policies.for_step(saga, step, own)
 
     def _add(self, saga: object) -> Program:
         if not isinstance(saga, Saga):
@@ -106,3 +168,25 @@ class Registry:
                 "Give one another name or version."
             )
         return program
+
+
+def _own_settings(step: AnyStep) -> CodeSettings:
+    return frozenset(own_settings(step.name, step._options, step._undo_options or {}))
+
+
+def _on_queue(step: AnyStep, queue: str) -> StepPlan:
+    """Returns a step's settings, with its caller's queue wherever the step names none."""
+    plan = step._plan
+    if "queue" in step._options or queue == plan.do.queue:
+        return plan
+    changes = {"do": plan.do.model_copy(update={"queue": queue})}
+    if plan.undo is not None and "queue" not in (step._undo_options or {}):
+        changes["undo"] = plan.undo.model_copy(update={"queue": queue})
+    return plan.model_copy(update=changes)
+
+
+def _with_called_steps(program: Program) -> Plan:
+    """Returns a saga's plan with the steps that a policy file may name, which include those that it calls."""
+    plan, called = program.graph.plan, program.called.all() if program.called else []
+    steps = (*(() if plan.workflow else plan.steps), *(step._plan for step in called))
+    return plan.model_copy(update={"steps": steps})

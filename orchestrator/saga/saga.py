@@ -1,13 +1,17 @@
 """This module defines `Saga`, with which users declare a workflow's steps and hooks."""
 
 from collections.abc import Callable, Coroutine, Iterable
-from typing import Any, Protocol, TypeVar, Unpack, overload
+from typing import Any, Generic, Protocol, Unpack, overload
+
+from typing_extensions import TypeVar
 
 from orchestrator.durations import Duration, seconds
 from orchestrator.errors import DefinitionError, LimitExceeded, short_repr
-from orchestrator.limits import MAX_COUNT, MAX_STEPS, bounded, check_int, check_name
+from orchestrator.limits import MAX_COUNT, MAX_STEPS, bounded, check_int, check_list_of, check_name
 from orchestrator.saga import dramatiq_actors, user_functions
 from orchestrator.saga.annotations import Namespace
+from orchestrator.saga.called_step import CalledStep
+from orchestrator.saga.called_step_lookup import CalledSteps
 from orchestrator.saga.codec import ANY_JSON, Codec
 from orchestrator.saga.compiler import DEFAULT_GRACE_S, Program, compile_saga
 from orchestrator.saga.mermaid import flowchart
@@ -24,6 +28,8 @@ from orchestrator.saga.step import (
 from orchestrator.saga.user_functions import Function
 
 T = TypeVar("T")
+In = TypeVar("In", default=Any)
+Out = TypeVar("Out", default=Any)
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -45,11 +51,12 @@ class EachDecorator(Protocol):
     def __call__(self, fn: Callable[..., T], /) -> Step[list[T]]: ...
 
 
-class Saga:
+class Saga(Generic[In, Out]):
     """A `Saga` is a workflow made of steps, each of which may have a compensation that reverses it.
 
     `input` is the type of a run's input. A run that has not ended within `timeout` is undone. `grace` is how
-    long running steps get to stop once an undo begins.
+    long running steps get to stop once an undo begins. `steps` lists any `@step` that the saga's functions
+    call without naming it in their code, so that every worker can find it.
     """
 
     def __init__(
@@ -60,6 +67,7 @@ class Saga:
         version: int = 1,
         timeout: Duration | None = None,
         grace: Duration = DEFAULT_GRACE_S,
+        steps: Iterable[CalledStep[..., Any]] = (),
     ) -> None:
         self.name = check_name(name, "A saga's name", DefinitionError)
         self.version = check_int(version, f"The version of saga {name!r}", 0, MAX_COUNT, DefinitionError)
@@ -79,6 +87,7 @@ class Saga:
             if not isinstance(error.__cause__, NameError):
                 raise
         self._steps: dict[str, Step[Any]] = {}
+        self._called = CalledSteps(self.name, check_list_of(steps, CalledStep, "steps"), self._functions)
         self._compiled: Program | None = None
 
     def __repr__(self) -> str:
@@ -175,6 +184,7 @@ class Saga:
         return fn
 
     def _reuse(self, original: Step[Any], name: str, options: Any) -> Step[Any]:
+        original._require_reusable()
         do = original._do and original._do.known_as(f"Step {name!r}")
         step = self._add(name, do, original._options | options)
         step._inherit_undo(original)
@@ -210,6 +220,9 @@ class Saga:
         # Sort a set, because its order differs between processes and the plan's hash must not.
         return tuple(sorted(names) if isinstance(given, set | frozenset) else names)
 
+    def _functions(self) -> list[Function]:
+        return list(self._program().functions.values())
+
     def _changed(self) -> None:
         self._compiled = None
 
@@ -223,6 +236,12 @@ class Saga:
     def _program(self) -> Program:
         if self._compiled is None:
             self._compiled = compile_saga(
-                self.name, self.version, self._settings, self._input_codec(), self._steps, self._hooks
+                self.name,
+                self.version,
+                self._settings,
+                self._input_codec(),
+                self._steps,
+                self._hooks,
+                self._called,
             )
         return self._compiled

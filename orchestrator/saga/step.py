@@ -34,27 +34,46 @@ T_co = TypeVar("T_co", covariant=True)
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-class ActionOptions(TypedDict, total=False):
+class _SharedOptions(TypedDict, total=False):
     """These are the keyword options that steps, compensations and hooks all accept."""
 
     queue: str
     retry: Retry | None
     timeout: Duration | None
     requires: Iterable[str]
+
+
+class ActionOptions(_SharedOptions, total=False):
+    """These are the keyword options of a hook, which a compensation accepts too."""
+
     pin: str | None
 
 
-class StepOptions(ActionOptions, total=False):
-    """These are the keyword options of a step, apart from the fan-out option `each`."""
+class _SharedStepOptions(_SharedOptions, total=False):
+    """These are the keyword options that the steps of a graph and the steps that functions call both accept."""
 
-    after: "Step[Any] | str | Iterable[Step[Any] | str] | None"
     priority: int
     on_failure: OnFailure | Callable[[Any, Any], Any]
     pivot: bool
-    when: Callable[[Any], Any] | None
     breaker: Breaker | None
+
+
+class CalledStepOptions(_SharedStepOptions, total=False):
+    """These are the keyword options of `@step`. The functions get `ctx` and the call's arguments."""
+
+    key: Callable[..., Any] | None
+    affinity: Callable[..., Any] | None
+    pin: str | Callable[..., Any] | None
+
+
+class StepOptions(_SharedStepOptions, total=False):
+    """These are the keyword options of a graph's step, apart from the fan-out option `each`."""
+
+    after: "Step[Any] | str | Iterable[Step[Any] | str] | None"
+    when: Callable[[Any], Any] | None
     key: Callable[[Any], Any] | None
     affinity: Callable[[Any], Any] | None
+    pin: str | Callable[[Any], Any] | None
 
 
 class AllStepOptions(StepOptions, total=False):
@@ -75,9 +94,10 @@ class CompensationOptions(ActionOptions, total=False):
 def step_plan(name: str, after: tuple[str, ...], options: AllStepOptions, *, remote: bool) -> StepPlan:
     """Checks a step's options, and returns the step's definition as data to store."""
     what = f"step {name!r}"
-    _refuse_unknown(options, [*AllStepOptions.__optional_keys__, "name"], what)
+    refuse_unknown(options, [*AllStepOptions.__optional_keys__, "name"], what)
     on_failure = options.get("on_failure", "compensate")
     priority, step_breaker = options.get("priority", 0), options.get("breaker")
+    chooses_pin = callable(options.get("pin"))
     return StepPlan(
         name=name,
         after=after,
@@ -86,7 +106,8 @@ def step_plan(name: str, after: tuple[str, ...], options: AllStepOptions, *, rem
         on_failure="fallback"
         if callable(on_failure)
         else check_choice(on_failure, f"on_failure of {what}", get_args(OnFailure), DefinitionError),
-        do=_action_plan(options, STEP_RETRY, what),
+        do=_action_plan({**options, "pin": None} if chooses_pin else options, STEP_RETRY, what),
+        pin=chooses_pin,
         pivot=bool(options.get("pivot")),
         when=options.get("when") is not None,
         each=options.get("each") is not None,
@@ -99,7 +120,7 @@ def step_plan(name: str, after: tuple[str, ...], options: AllStepOptions, *, rem
 def with_compensation(step: StepPlan, options: CompensationOptions) -> StepPlan:
     """Checks a compensation's options, and returns the step's definition with the compensation added."""
     what = f"the compensation of step {step.name!r}"
-    _refuse_unknown(options, CompensationOptions.__optional_keys__, what)
+    refuse_unknown(options, CompensationOptions.__optional_keys__, what)
     # A compensation usually calls the same service as its step, so by default it needs the same workers.
     inherited: ActionOptions = {"queue": step.do.queue, "requires": step.do.requires, "pin": step.do.pin}
     undo = _action_plan(inherited | options, COMPENSATION_RETRY, what)
@@ -111,7 +132,7 @@ def own_settings(step: str, options: StepOptions, undo: ActionOptions) -> Iterat
 
     A policy file can give the same settings, and its general settings do not override these.
     """
-    actions: dict[Section, ActionOptions] = {"do": options, "undo": undo}
+    actions: dict[Section, _SharedOptions] = {"do": options, "undo": undo}
     for section, action in actions.items():
         if retry := action.get("retry"):
             yield from ((step, section, key) for key in retry._given)
@@ -122,11 +143,11 @@ def own_settings(step: str, options: StepOptions, undo: ActionOptions) -> Iterat
 
 
 def hook_plan(name: str, options: ActionOptions) -> ActionPlan:
-    _refuse_unknown(options, ActionOptions.__optional_keys__, name)
+    refuse_unknown(options, ActionOptions.__optional_keys__, name)
     return _action_plan(options, COMPENSATION_RETRY, name)
 
 
-def _action_plan(options: ActionOptions, retry: Retry, what: str) -> ActionPlan:
+def _action_plan(options: Mapping[str, Any], retry: Retry, what: str) -> ActionPlan:
     timeout, given, pin = options.get("timeout"), options.get("retry"), options.get("pin")
     if timeout is not None:
         timeout = seconds(timeout, f"The timeout of {what}", DefinitionError, zero=False)
@@ -143,7 +164,7 @@ def _action_plan(options: ActionOptions, retry: Retry, what: str) -> ActionPlan:
     )
 
 
-def _refuse_unknown(options: Mapping[str, object], known: Iterable[str], what: str) -> None:
+def refuse_unknown(options: Mapping[str, object], known: Iterable[str], what: str) -> None:
     for option in options:
         if option not in known:
             raise DefinitionError(f"{option!r} is not an option of {what}.{did_you_mean(option, known)}")
@@ -203,9 +224,15 @@ class Step(Generic[T_co]):
         if self._has_own_undo:
             raise DefinitionError(f"Step {self.name!r} already has a compensation.")
         call, options = dramatiq_actors.adapt(fn, options)
-        self._set_undo(Function(call, ("ctx", "result"), self._undo_name()), options)
+        self._set_undo(self._undo_function(call), options)
         self._has_own_undo = True
         return fn
+
+    def _undo_function(self, fn: Callable[..., Any]) -> Function:
+        return Function(fn, ("ctx", "result"), self._undo_name())
+
+    def _require_reusable(self) -> None:
+        """Raises if a graph cannot have this step as one of its own."""
 
     def _inherit_undo(self, original: "Step[Any]") -> None:
         if original._undo_options is not None:
@@ -258,7 +285,7 @@ class CompiledStep(NamedTuple):
 
 def _preparation_and_fallback(name: str, options: AllStepOptions) -> dict[StepPart, Function]:
     functions: dict[StepPart, Function] = {}
-    if any(options.get(part) is not None for part in Preparation.PARTS):
+    if any(user_functions.is_given(options, part) for part in Preparation.PARTS):
         functions["prepare"] = Preparation(name, options)
     if callable(fallback := options.get("on_failure")):
         functions["fallback"] = Function(fallback, ("ctx", "error"), f"The fallback of step {name!r}")

@@ -15,7 +15,7 @@ from orchestrator.saga.annotations import Namespace, evaluate, signature_of
 from orchestrator.saga.codec import Codec, codec_of
 
 _CONTEXT_MANAGERS = "contextmanager.<locals>.helper", "asynccontextmanager.<locals>.helper"
-_UNRESOLVED = NameError, AttributeError, TypeError, SyntaxError
+UNRESOLVED = NameError, AttributeError, TypeError, SyntaxError
 
 
 def name_of(fn: Callable[..., Any]) -> str:
@@ -72,11 +72,11 @@ def scope_of(fn: Callable[..., Any]) -> Namespace:
     return Namespace(qualname, names)
 
 
-def annotations(fn: object, parameters: tuple[str, ...], what: str) -> tuple[Any, Any]:
+def annotations(fn: object, parameters: tuple[str, ...], what: str, *, more: bool = False) -> tuple[Any, Any]:
     """Checks that `fn` can be called with `parameters`, and returns two of its type annotations.
 
     They are those of the last of these parameters and of the result. They are not evaluated, and a missing
-    annotation is returned as `Any`.
+    annotation is returned as `Any`. With `more`, the function may have further parameters.
     """
     if not callable(fn):
         raise DefinitionError(f"{what} must be a callable, not {short_repr(fn)}. Options go by keyword.")
@@ -86,7 +86,7 @@ def annotations(fn: object, parameters: tuple[str, ...], what: str) -> tuple[Any
         return Any, Any
     returns = fn if isinstance(fn, type) else signature.return_annotation
     try:
-        bound = list(signature.bind(*parameters).arguments)
+        bound = list((signature.bind_partial if more else signature.bind)(*parameters).arguments)
     except TypeError as error:
         if not _is_wrapped_to_take(fn, parameters):
             raise DefinitionError(
@@ -142,13 +142,20 @@ def _defined(fn: Callable[..., Any]) -> Any:
 class Function:
     """A `Function` wraps one of a user's functions, such as a step, and gives the JSON codec for its results.
 
-    `what` names the function in errors. A generator function is refused unless `may_yield` is true.
+    `what` names the function in errors. A generator function is refused unless `may_yield` is true. With
+    `more`, the function may have further parameters after `parameters`.
     """
 
     def __init__(
-        self, call: Callable[..., Any], parameters: tuple[str, ...], what: str, *, may_yield: bool = False
+        self,
+        call: Callable[..., Any],
+        parameters: tuple[str, ...],
+        what: str,
+        *,
+        may_yield: bool = False,
+        more: bool = False,
     ) -> None:
-        self._last, self._returns = annotations(call, parameters, what)
+        self._last, self._returns = annotations(call, parameters, what, more=more)
         if not may_yield:
             refuse_generator(call, what)
         self.call = call
@@ -172,7 +179,7 @@ class Function:
         """
         try:
             return resolve(self._last, self.call, self._scope.names(), imports=False)
-        except _UNRESOLVED:
+        except UNRESOLVED:
             return Any
 
     def returns(self, *, imports: bool = True) -> Any:
@@ -182,7 +189,7 @@ class Function:
         """
         try:
             return resolve(self._returns, self.call, self._scope.names(), imports=imports)
-        except _UNRESOLVED as error:
+        except UNRESOLVED as error:
             raise DefinitionError(
                 f"{self.what} is annotated to return {self._returns!r}, but {error}. "
                 "The type must exist at run time, because results are decoded by it."
@@ -207,15 +214,15 @@ class Preparation(Function):
     """A `Preparation` holds the user's functions that a separate task calls, in order, before a step starts.
 
     They say whether the step runs (`when`), which items it fans out over (`each`), its fairness key (`key`),
-    and which worker should get it (`affinity`).
+    and which worker should get it (`affinity`) or must get it (`pin`).
     """
 
-    PARTS = "when", "each", "key", "affinity"
+    PARTS = "when", "each", "key", "affinity", "pin"
 
     def __init__(self, step: str, options: Mapping[str, Any]) -> None:
-        self.when, self.each, self.key, self.affinity = parts = [
+        self.when, self.each, self.key, self.affinity, self.pin = parts = [
             None
-            if options.get(part) is None
+            if not is_given(options, part)
             else Function(options[part], ("ctx",), f"{part}= of step {step!r}", may_yield=part == "each")
             for part in self.PARTS
         ]
@@ -228,6 +235,12 @@ class Preparation(Function):
             hint = Any if self.each is None else _item_type(self.each.returns(imports=imports))
             self._codec = self._codec_of(hint, "gives items that", imports)
         return self._codec
+
+
+def is_given(options: Mapping[str, Any], part: str) -> bool:
+    """Returns whether a step's options have a function for this part of its preparation."""
+    # A pin may also be a worker's name.
+    return callable(options.get(part)) if part == "pin" else options.get(part) is not None
 
 
 def _item_type(hint: Any) -> Any:

@@ -97,6 +97,8 @@ class ClaimedTask:
     was_renewed: bool = False
     # When the attempt gave its worker the latest report, by the steady clock.
     reported_at: float | None = None
+    # For a called step: its caller's claim, if the caller got the step's result before that was committed.
+    handed_to: "ClaimedTask | None" = None
 
     @property
     def may_run_again(self) -> bool:

@@ -68,7 +68,9 @@ def _fire(transaction: Transaction, timer: TimerCommand, actor: str) -> bool:
     stream = transaction.find(timer.stream)
     if stream is None:
         return timer.stream in transaction.cache.unreadable
-    task = stream.state.tasks[timer.command.task]
+    # The run may have continued as new since the timer was read.
+    if (task := stream.state.tasks.get(timer.command.task)) is None:
+        return True
     if not deferred_work.check_wait_before_timeout(transaction, stream, task, actor):
         return False
     transaction.execute(stream, timer.command, actor)

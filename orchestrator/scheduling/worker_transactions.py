@@ -4,11 +4,14 @@ A worker does all of that in one transaction, `poll`. An external agent makes a 
 `claim_for_agent`, `renew_for_agent` and `report_for_agent`.
 """
 
+from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from orchestrator.clock import steady
 from orchestrator.coordination import deferred_work
+from orchestrator.coordination.entities.writes import entity_of
 from orchestrator.coordination.facts import writes as fact_writes
 from orchestrator.durations import micros
 from orchestrator.engine.projector import awaited_stream
@@ -21,12 +24,14 @@ from orchestrator.queries import ready_tasks
 from orchestrator.queries.ready_tasks import LaneFilter
 from orchestrator.rules.claims import CompleteTask, DeferTask, ExpireClaim, MoveTimeout
 from orchestrator.rules.failures import FailTask
+from orchestrator.rules.handler_registry import Command
 from orchestrator.rules.state import RunState, TaskState
 from orchestrator.rules.state_machine import TaskReport
 from orchestrator.rules.tasks import holds_claim, is_within_timeout, lease_lost, must_stop
 from orchestrator.rules.waits import BeginWait
-from orchestrator.scheduling import claim, worker_liveness
+from orchestrator.scheduling import claim, exchanges, worker_liveness
 from orchestrator.scheduling.claim import Claimant, ClaimedTask
+from orchestrator.scheduling.exchanges import Exchange, ExchangeCommand, Reply, WorkerReport
 from orchestrator.scheduling.lookahead import Lookahead
 from orchestrator.scheduling.timers import fire_due_timers
 from orchestrator.store.database import Busy
@@ -42,7 +47,7 @@ class PollRequest:
 
     claimant: Claimant
     # What has become of the worker's tasks since its last poll.
-    reports: list[tuple[ClaimedTask, TaskReport]]
+    reports: list[tuple[ClaimedTask, WorkerReport]]
     # How many tasks to claim, and whether to search the database for them. See `claim.claim`.
     slots: int = 0
     search: bool = True
@@ -56,6 +61,8 @@ class PollRequest:
     fire_timers: bool = False
     # Whether to set `PollResult.nothing_under_way` if no task is claimed.
     ask_if_idle: bool = False
+    # A live view of the claims whose code the worker is running.
+    running: Collection[ClaimedTask] = ()
 
 
 @dataclass(slots=True)
@@ -65,9 +72,13 @@ class PollResult:
     at_us: int
     claimed: list[ClaimedTask] = field(default_factory=list)
     # The reports to send again, because another transaction held their run, fact or decision.
-    deferred: list[tuple[ClaimedTask, TaskReport]] = field(default_factory=list)
+    deferred: list[tuple[ClaimedTask, WorkerReport]] = field(default_factory=list)
     lost: list[ClaimedTask] = field(default_factory=list)
     asked_to_stop: list[ClaimedTask] = field(default_factory=list)
+    # The exchanges that get their replies now, those that wait with their claims, and those that wait without.
+    replies: list[tuple[ClaimedTask, Exchange, Reply | None]] = field(default_factory=list)
+    kept: list[tuple[ClaimedTask, Exchange]] = field(default_factory=list)
+    suspended: list[tuple[ClaimedTask, Exchange]] = field(default_factory=list)
     # When the next timer is due. It is set only if the request asked for timers to be fired.
     next_due_us: int | None = None
     more_to_claim: bool = False
@@ -88,7 +99,9 @@ def poll(transaction: Transaction, request: PollRequest) -> PollResult:
         if only_run is None:
             # The job that starts the run has not been committed yet.
             return result
-    _record_reports(transaction, request, result)
+    undecided = _record_reports(transaction, request, result)
+    # A function whose wait is over needs a slot again.
+    slots = request.slots - sum(exchange.wait is not None for _, exchange, _ in result.replies)
     if request.heartbeat is not None:
         held = [*request.held, *(claimed for claimed, _ in result.deferred)]
         if worker_liveness.record_heartbeat(
@@ -108,11 +121,13 @@ def poll(transaction: Transaction, request: PollRequest) -> PollResult:
     if result.lost:
         # The worker must stop the code of the lost tasks first. Its next poll claims new ones.
         transaction.contended = True
-    elif request.slots > 0 and not (only_run and _is_over(only_run)):
+    elif slots > 0 and not (only_run and _is_over(only_run)):
         result.claimed = claim.claim(
-            transaction, claimant, request.slots, search=request.search, lookahead=request.lookahead
+            transaction, claimant, slots, search=request.search, lookahead=request.lookahead
         )
         result.more_to_claim = 0 < (transaction.next_poll_us or 0) <= transaction.now_us
+    if undecided:
+        _keep_if_local(transaction, request, result, undecided)
     result.run_is_over = only_run is not None and _is_over(only_run)
     if request.ask_if_idle and not result.claimed:
         result.nothing_under_way = not _any_under_way(transaction, claimant, only_run)
@@ -120,30 +135,113 @@ def poll(transaction: Transaction, request: PollRequest) -> PollResult:
 
 
 def record_all(
-    transaction: Transaction, claimant: Claimant, reports: list[tuple[ClaimedTask, TaskReport]]
+    transaction: Transaction, claimant: Claimant, reports: list[tuple[ClaimedTask, WorkerReport]]
 ) -> None:
     """Records the last task outcomes of a worker that has stopped. Raises `Busy` unless all are recorded."""
     if poll(transaction, PollRequest(claimant, reports)).deferred:
         raise Busy("A run that has a result to record is held by another transaction.")
 
 
-def _record_reports(transaction: Transaction, request: PollRequest, result: PollResult) -> None:
+def _record_reports(
+    transaction: Transaction, request: PollRequest, result: PollResult
+) -> list[tuple[ClaimedTask, Exchange]]:
+    """Records a worker's reports. Returns the exchanges whose fate depends on what the worker claims next."""
+    actor, undecided, held_up = request.claimant.name, list[tuple[ClaimedTask, Exchange]](), set[str]()
     for claimed, report in request.reports:
         stream = transaction.find(claimed.stream)
-        # After a restore or a failover, the database may not have the task at all.
+        # After a restore or a failover, or once the run has continued as new, it may not have the task at all.
         if not (report.task in stream.state.tasks if stream else transaction.is_busy(claimed.stream)):
+            if type(report) is Exchange:
+                result.replies.append((claimed, report, None))
             continue
-        if stream and isinstance(report, CompleteTask | BeginWait | DeferTask):
-            _allow_for_delay(transaction, stream, claimed, request.claimant.name)
-        if stream is None or (command := _command_for(transaction, stream, report)) is None:
+        if stream and isinstance(report, CompleteTask | BeginWait | DeferTask | Exchange):
+            _allow_for_delay(transaction, stream, claimed, actor)
+        commands = report.commands if isinstance(report, Exchange) else (report,)
+        # The reports about one run must stay in order.
+        is_done = stream is not None and claimed.stream not in held_up
+        for command in commands:
+            is_done = is_done and _execute(transaction, stream, command, actor)  # type: ignore[arg-type]
+        if stream is None or not is_done:
+            pass
+        elif type(report) is Exchange:
+            if report.on_reply is not None:
+                is_done = _settle_exchange(transaction, stream, claimed, report, actor, result, undecided)
+        elif (caller := claimed.handed_to) and stream.state.ended_claims.get(claimed.fence) != "completed":
+            # The caller has gone on with a result that came too late, so it must begin again.
+            _execute(transaction, stream, DeferTask(caller.task.id, caller.fence, 0, interrupted=True), actor)
+        if not is_done:
+            held_up.add(claimed.stream)
             result.deferred.append((claimed, report))
             transaction.contended = True
-            continue
-        try:  # noqa: SIM105
-            transaction.execute(stream, command, request.claimant.name)
-        except LeaseLost:
-            # The worker handed back an unstarted claim that had already expired, which changes nothing.
-            pass
+    return undecided
+
+
+def _execute(
+    transaction: Transaction, stream: Stream, report: TaskReport | ExchangeCommand, actor: str
+) -> bool:
+    """Executes a worker's command. Returns False if it must wait for another transaction's lock."""
+    if (command := _command_for(transaction, stream, report)) is None:
+        return False
+    # A claim that has ended can neither be handed back nor begin anything new, and that changes nothing.
+    with suppress(LeaseLost):
+        transaction.execute(stream, command, actor)
+    return True
+
+
+def _settle_exchange(
+    transaction: Transaction,
+    stream: Stream,
+    claimed: ClaimedTask,
+    exchange: Exchange,
+    actor: str,
+    result: PollResult,
+    undecided: list[tuple[ClaimedTask, Exchange]],
+) -> bool:
+    """Replies to an exchange or lets it wait. Returns False if that must wait for another transaction."""
+    match exchanges.verdict_for(transaction, stream.state, exchange):
+        case "reply":
+            reply = exchanges.reply_for(stream.state.tasks[exchange.task], exchange.known)
+            result.replies.append((claimed, exchange, reply))
+        case "end":
+            result.replies.append((claimed, exchange, None))
+        case "keep":
+            result.kept.append((claimed, exchange))
+        case "keep if local":
+            undecided.append((claimed, exchange))
+        case "wait":
+            assert exchange.wait is not None
+            if not _execute(transaction, stream, exchange.wait, actor):
+                return False
+            result.suspended.append((claimed, exchange))
+    return True
+
+
+def _keep_if_local(
+    transaction: Transaction,
+    request: PollRequest,
+    result: PollResult,
+    undecided: list[tuple[ClaimedTask, Exchange]],
+) -> None:
+    """Lets each workflow keep its claim if this worker runs all that it waits for, and suspends the others."""
+    local, has_all = {(each.stream, each.fence) for each in result.claimed}, False
+    for claimed, exchange in undecided:
+        stream = transaction.get(claimed.stream)
+        subtasks = stream.state.tasks[exchange.task].subtasks or ()
+        if not has_all and any((stream.id, each.fence) not in local for each in subtasks):
+            local.update((each.stream, each.fence) for each in list(request.running))
+            has_all = True
+        # The poll may have changed the run since the exchange was looked at.
+        verdict = exchanges.verdict_for(transaction, stream.state, exchange)
+        is_local = subtasks and all(
+            each.phase == "running" and (stream.id, each.fence) in local for each in subtasks
+        )
+        if verdict == "keep if local" and is_local:
+            result.kept.append((claimed, exchange))
+        else:
+            assert exchange.wait is not None
+            _execute(transaction, stream, exchange.wait, request.claimant.name)
+            result.suspended.append((claimed, exchange))
+            result.more_to_claim |= verdict == "reply"
 
 
 def _allow_for_delay(transaction: Transaction, stream: Stream, claimed: ClaimedTask, actor: str) -> None:
@@ -155,7 +253,9 @@ def _allow_for_delay(transaction: Transaction, stream: Stream, claimed: ClaimedT
             transaction.execute(stream, MoveTimeout(task.id, claimed.fence, left_us / 1e6), actor)
 
 
-def _command_for(transaction: Transaction, stream: Stream, report: TaskReport) -> TaskReport | None:
+def _command_for(
+    transaction: Transaction, stream: Stream, report: TaskReport | ExchangeCommand
+) -> Command | None:
     """Returns the command to execute for a task's reported outcome, after checking what that depends on.
 
     A result may depend on shared facts (versioned values), and a wait on a fact or a group decision. Returns
@@ -164,6 +264,7 @@ def _command_for(transaction: Transaction, stream: Stream, report: TaskReport) -
     try:
         if type(report) is CompleteTask:
             _check_expected_facts(transaction, stream, report)
+            _lock_entity(transaction, stream, report)
         elif type(report) is BeginWait and report.topic is not None:
             version = deferred_work.current_version(transaction, awaited_stream(report), report.after_version)
             return replace(report, met_by_version=version if version > report.after_version else 0)
@@ -178,6 +279,16 @@ def _command_for(transaction: Transaction, stream: Stream, report: TaskReport) -
             report.task, report.fence, Failure(type="StoreError", message=str(error)), escalate=True
         )
     return report
+
+
+def _lock_entity(transaction: Transaction, stream: Stream, report: CompleteTask) -> None:
+    """Locks the entity whose state this result may change, so that the state changes as the run completes.
+
+    Otherwise a caller could see the run's result, and then read the old state.
+    """
+    root = stream.state if stream.state.lineage is None else transaction.get(stream.root).state
+    if (report.new_state or root.new_state) and (entity := entity_of(root)) is not None:
+        transaction.registers.lock_all([entity])
 
 
 def _check_expected_facts(transaction: Transaction, stream: Stream, report: CompleteTask) -> None:

@@ -16,6 +16,7 @@ from orchestrator.errors import StoreError
 from orchestrator.events.decoding import decode
 from orchestrator.events.envelope import Record
 from orchestrator.events.snapshots import RunSnapshot
+from orchestrator.events.types import StepCalled
 from orchestrator.limits import DEFAULT_VALUE_BYTES, INLINE_RESULT_BYTES
 from orchestrator.store.content_store import ContentStore
 from orchestrator.store.database import Database
@@ -61,7 +62,8 @@ def named_by(record: Record) -> list[str]:
     if isinstance(event, RunSnapshot):
         return event.artifacts
     result: Any = getattr(event, "result", None) if event.of_task else None
-    return [name] if (name := name_in(result)) and TEXT not in result else []
+    values = event.arguments.values() if isinstance(event, StepCalled) else [result]
+    return [name for value in values if (name := name_in(value)) and TEXT not in value]
 
 
 class Artifacts:

@@ -50,6 +50,13 @@ _OF_STREAM = Query(
     .limit(bindparam("limit")),
 )
 _OF_TYPE = Query(Record, select(EVENTS).where(_in_stream, EVENTS.c.type == bindparam("type")))
+_NEXT_OF_TYPE = Query(
+    Record,
+    select(EVENTS)
+    .where(_in_stream, EVENTS.c.version > bindparam("after"), EVENTS.c.type == bindparam("type"))
+    .order_by(EVENTS.c.version)
+    .limit(1),
+)
 _LATEST = Query(Record, select(EVENTS).where(_in_stream).order_by(EVENTS.c.version.desc()).limit(1))
 _IN_STREAM_OF = Query(
     Record,
@@ -142,6 +149,11 @@ def of_stream(connection: Connection, stream: str, after: int = 0, limit: int = 
 def of_type(connection: Connection, stream: str, kind: str) -> list[Record]:
     """Returns a stream's events of one type."""
     return connection.fetch(_OF_TYPE, stream=stream, type=kind)
+
+
+def next_of_type(connection: Connection, stream: str, after: int, kind: str) -> Record | None:
+    """Returns a stream's first event of one type after the version `after`, if it has one."""
+    return connection.fetch_one(_NEXT_OF_TYPE, stream=stream, after=after, type=kind)
 
 
 def in_stream_of(connection: Connection, position: int, version: int) -> Record | None:

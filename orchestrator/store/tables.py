@@ -126,6 +126,20 @@ class RunsTable(Base, table=True):
     input: str = Field(sa_type=Text)
     # For each signal name, how many signals no step has received yet, as JSON.
     unconsumed: str | None = Field(sa_type=Text)
+    # The version of the latest `RunContinued` event, from which a worker can read the run.
+    continued: int | None
+
+
+class PublishedTable(Base, table=True):
+    """This projection has the latest value that each run has published under each name."""
+
+    __tablename__ = "orchestrator_published"
+
+    stream: str = Field(primary_key=True, sa_type=Key)
+    # The name, or its hash if it is long.
+    name: str = Field(primary_key=True, sa_type=Key)
+    # The value, as JSON.
+    value: str = Field(sa_type=Text)
 
 
 class LabelsTable(Base, table=True):
@@ -500,6 +514,7 @@ def _table_of(model: type[Base]) -> Table:
 
 EVENTS = _table_of(EventsTable)
 RUNS = _table_of(RunsTable)
+PUBLISHED = _table_of(PublishedTable)
 LABELS = _table_of(LabelsTable)
 LABEL_PAIRS = _table_of(LabelPairsTable)
 RUN_COUNTS = _table_of(RunCountsTable)

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from orchestrator.testing.fault_injection.api import aprove, prove
     from orchestrator.testing.fault_injection.result import Proof
     from orchestrator.testing.run_history import history
+    from orchestrator.testing.stubs import stub
 else:
 
     def __getattr__(name):
@@ -30,6 +31,7 @@ _MODULES = {
     "aprove": "fault_injection.api",
     "history": "run_history",
     "prove": "fault_injection.api",
+    "stub": "stubs",
 }
 
-__all__ = ["Proof", "aadvance", "advance", "aprove", "history", "prove"]
+__all__ = ["Proof", "aadvance", "advance", "aprove", "history", "prove", "stub"]

@@ -20,29 +20,33 @@ from typing import Any, get_args
 from orchestrator import current_attempt
 from orchestrator.async_wrappers import task_or_thread
 from orchestrator.clock import steady
+from orchestrator.coordination.entities.queries import stored_state
+from orchestrator.coordination.entities.writes import entity_of
 from orchestrator.durations import micros
 from orchestrator.engine.run_stream import status_at
 from orchestrator.engine.step_transaction import HeldByFrozen
-from orchestrator.errors import DefinitionError, Permanent
-from orchestrator.events.types import DeferralScope, Failure
-from orchestrator.limits import MAX_TRACEBACK_CHARS, check_key_or_affinity, storable
+from orchestrator.errors import DefinitionError, LeaseLost, Permanent, StoreError
+from orchestrator.events.types import DeferralScope
+from orchestrator.limits import check_key_or_affinity
 from orchestrator.observability import log_filters, tracing
-from orchestrator.observability.error_text import PROCESS, Redactor
 from orchestrator.queries.run_status import ErrorInfo
 from orchestrator.rules.claims import CompleteTask, DeferTask, ReleaseTask
 from orchestrator.rules.failures import FailTask
 from orchestrator.rules.state import FORWARD_ROLES, Route, TaskState
 from orchestrator.rules.state_machine import TaskReport
 from orchestrator.saga.fan_out import Pages
+from orchestrator.saga.parameters import Arguments
 from orchestrator.saga.retry import RetryAfter
 from orchestrator.saga.user_functions import Function, Preparation
 from orchestrator.scheduling.claim import ClaimedTask
+from orchestrator.scheduling.exchanges import Exchange, reply_for
 from orchestrator.store import django
 from orchestrator.worker import middleware_and_lifespan, thread_leaks
 from orchestrator.worker.config import WorkerServices
-from orchestrator.worker.context import results
+from orchestrator.worker.context import calling_task, results
 from orchestrator.worker.context.context import AttemptContext
 from orchestrator.worker.context.control_flow_exceptions import (
+    Continued,
     StoredDataMismatch,
     Suspended,
     causing_wait,
@@ -50,8 +54,11 @@ from orchestrator.worker.context.control_flow_exceptions import (
     is_unretryable,
     validating,
 )
+from orchestrator.worker.context.entities import HandlerState
 from orchestrator.worker.context.state import AttemptState
 from orchestrator.worker.event_loop import BLOCKED_S, Loop, assign_task
+from orchestrator.worker.failure_conversion import failure_of, ungrouped
+from orchestrator.worker.task_activity import TrackedCoroutine
 
 logger = logging.getLogger("orchestrator")
 
@@ -59,6 +66,8 @@ logger = logging.getLogger("orchestrator")
 _LATE_TIMEOUT_S = 1.0
 _MAX_CAUSES = 32
 _IN_FLIGHT_POLL_S = 0.005
+# These errors say nothing about a workflow's own code, so another attempt may succeed.
+_PASSING_ERRORS = StoreError, LeaseLost, RetryAfter, MemoryError, asyncio.CancelledError
 
 
 class TimeoutClock:
@@ -110,6 +119,7 @@ class PreparationResult:
     pages: list[list[Any]] = field(default_factory=list)
     model: str | None = None
     routes: list[Route] = field(default_factory=list)
+    pins: list[str | None] = field(default_factory=list)
 
 
 class RunningAttempt:
@@ -122,11 +132,15 @@ class RunningAttempt:
     def __init__(self, services: WorkerServices, claim: ClaimedTask) -> None:
         code = claim.task.action.code
         program = code and services.config.registry.program(code.saga, code.version)
-        assert code and program, "a worker claims only what it has code for"
+        function = code and program and program.function(code)
+        assert program and function, "a worker claims only what it has code for"
         self._services = services
         self._claim = claim
-        self._function = program.functions[code]
-        self._state = AttemptState(services, claim, program)
+        self._function = function
+        is_workflow = claim.state.graph.plan.workflow and claim.task.node.index == 0
+        self._state = AttemptState(services, claim, program, is_workflow)
+        self._interruptions = claim.task.interruptions
+        self._entity_state: HandlerState | None = None
         self.ctx = AttemptContext(self._state)
         # The event loop that the attempt needs in order to continue, if any.
         self.loop: Loop | None = None
@@ -136,7 +150,6 @@ class RunningAttempt:
         self._future: Future[Any] | None = None
         self._probe: Future[Any] | None = None
         self._began_at = 0.0
-        self._threads: list[thread_leaks.StartedThread] = []
         # Holds one item until the coroutine begins or is withdrawn. Only one of two threads can pop it.
         self._start_token: list[None] = []
 
@@ -157,6 +170,34 @@ class RunningAttempt:
             variables.run(self._submit, self._run_async(None)).add_done_callback(self._release_if_unstarted)
         else:
             self._services.config.threads.submit(partial(variables.run, self._run_sync))
+
+    @property
+    def record_size(self) -> int:
+        """The number of calls that the function has made in this pass."""
+        return len(self.ctx._record.used)
+
+    def is_of(self, services: WorkerServices | None) -> bool:
+        """Returns whether the attempt last ran on the worker that has these services."""
+        return self._services is services
+
+    def pause(self, exchange: Exchange) -> None:
+        """Keeps the function alive now that its wait has been committed, if its task can go on later."""
+        self._services.config.paused.add(self, self._claim, exchange, self._interruptions)
+
+    def resume(self, services: WorkerServices, claim: ClaimedTask, exchange: Exchange) -> bool:
+        """Lets a paused function go on under a new claim. Ends its pass and returns False if it cannot."""
+        wait, task = exchange.wait, claim.task
+        is_over = wait is not None and (wait.kind == "outcomes" or wait.name in (task.calls or ()))
+        is_at_home = services.deps is self._services.deps and self.loop in (None, services.loop.current)
+        if not (is_over and is_at_home) or self._state.has_reported:
+            exchange.reply(None)
+            return False
+        self._services = self._state.services = services
+        self._claim = self._state.claim = claim
+        self.timeout, self._began_at = TimeoutClock(task), time.monotonic()
+        services.loop.is_used |= self.loop is not None
+        exchange.reply(reply_for(task, exchange.known))
+        return True
 
     def withdraw(self) -> bool:
         """Prevents the attempt's coroutine from beginning. Returns False if it is too late for that."""
@@ -203,7 +244,7 @@ class RunningAttempt:
             elif type(self._function) is Preparation:
                 value = self._call_blocking(arguments)
             else:
-                value = self._function.call(*arguments)
+                value = self._call(arguments)
                 if hasattr(type(value), "__await__"):
                     # A plain function has returned a coroutine, as a lambda or a decorator may.
                     self._submit(self._run_async(value))
@@ -213,6 +254,35 @@ class RunningAttempt:
         else:
             self._on_return(value)
 
+    def _call(self, arguments: Arguments) -> Any:
+        """Calls a sync function, and then waits for the steps that it has started and not waited for."""
+        try:
+            value = self._function.call(*arguments[0], **arguments[1])
+        except Continued:
+            value = None
+        if "_step_calls" in vars(self.ctx) and not hasattr(type(value), "__await__"):
+            self.ctx._calls.require_pass_active("return")
+            self.ctx._step_calls.finish()
+        return value
+
+    async def _await(self, returned: Awaitable[Any]) -> Any:
+        """Awaits a function's coroutine, and then settles the calls and waits that its tasks have left."""
+        ctx, has_returned, value = self.ctx, False, None
+        try:
+            try:
+                value = await returned
+            except BaseException as error:
+                if not (self._state.next_input and all(type(each) is Continued for each in ungrouped(error))):
+                    raise
+            if "_step_calls" in vars(ctx):
+                ctx._calls.require_pass_active("return")
+                await ctx._step_calls.afinish()
+            has_returned = True
+        finally:
+            if "_async" in vars(ctx):
+                await ctx._async.close(has_returned=has_returned)
+        return value
+
     async def _run_async(self, returned: Awaitable[Any] | None) -> None:
         """Runs the step's async function, or awaits `returned`, a coroutine that a sync step returned."""
         if returned is None and not self._take_start_token():
@@ -220,18 +290,18 @@ class RunningAttempt:
         try:
             if returned is not None:
                 self._become_main_flow()
-                value = await returned
+                value = await self._await(returned)
             else:
                 self._begin()
                 assign_task(asyncio.current_task(), self.ctx)
-                # A hook's arguments are read from the database, which must not block the event loop.
-                is_hook = self._claim.task.role == "hook"
-                arguments = await asyncio.to_thread(self._arguments) if is_hook else self._arguments()
+                # These arguments are read from the database, which must not block the event loop.
+                is_read = self._claim.task.role == "hook" or self._entity_stream() is not None
+                args, kwargs = await asyncio.to_thread(self._arguments) if is_read else self._arguments()
                 if layers := self._middleware():
                     async with middleware_and_lifespan.around_async(layers, self.ctx):
-                        value = await self._function.call(*arguments)
+                        value = await self._await(self._function.call(*args, **kwargs))
                 else:
-                    value = await self._function.call(*arguments)
+                    value = await self._await(self._function.call(*args, **kwargs))
         except BaseException as error:
             await self._finish_calls_in_flight()
             self._on_error(error)
@@ -243,7 +313,7 @@ class RunningAttempt:
     def _begin(self) -> None:
         self._began_at = time.monotonic()
         current_attempt.current.set(self.ctx)
-        thread_leaks.started.set(self._threads)
+        thread_leaks.started.set(self._state.threads)
         self._become_main_flow()
         if logger.isEnabledFor(logging.DEBUG):
             claim = self._claim
@@ -255,29 +325,62 @@ class RunningAttempt:
         """Marks the current asyncio task or thread as the one that runs the step's function."""
         self._state.main_flow, self._state.outer_error = task_or_thread(), sys.exception()
 
-    def _arguments(self) -> tuple[Any, ...]:
+    def _arguments(self) -> Arguments:
         """Decodes the function's arguments and input, so that a mismatch is found before any effect."""
         state, claim, task = self._state, self._claim, self._claim.task
+        if task.role == "fallback" and task.of is not None and (error := task.of.error):
+            return (self.ctx, ErrorInfo(error.type, error.message, task.node.plan.name, error.traceback)), {}
+        if (call := task.step_call) is not None:
+            return self._arguments_of_call(call.arguments)
         if task.index is None:
             _ = self.ctx.input
         else:
             # The input may be as large as all the items together, so an item's task decodes it only on use.
             state.item = results.decode_item(state)
         if task.role == "undo":
-            result = (
-                None if task.subject is None else results.decode_result(state, task.node.name, task.subject)
-            )
-            return self.ctx, result
-        if task.role == "fallback" and task.of is not None and (error := task.of.error):
-            return self.ctx, ErrorInfo(error.type, error.message, task.node.name, error.traceback)
+            return (self.ctx, self._result_to_undo()), {}
         if task.role == "hook":
             query = partial(status_at, stream_id=claim.stream, version=task.subject)
-            return self.ctx, self._services.config.engine.read(query)
-        return (self.ctx,)
+            return (self.ctx, self._services.config.engine.read(query)), {}
+        return self._arguments_of_workflow() if state.is_workflow else ((self.ctx,), {})
+
+    def _arguments_of_call(self, stored: dict[str, Any]) -> Arguments:
+        task, called = self._claim.task, self._state.program.called
+        step = called and called.find(task.node.plan.name)
+        assert step, "a worker claims only what it has code for"
+        first = (self.ctx, self._result_to_undo()) if task.role == "undo" else (self.ctx,)
+        if task.role == "undo" and not step._undo_gets_arguments:
+            return first, {}
+        args, kwargs = results.decode_arguments(self._state, step, stored)
+        return (*first, *args), kwargs
+
+    def _arguments_of_workflow(self) -> Arguments:
+        signature, config, args = self._state.program.workflow, self._services.config, list[Any]([self.ctx])
+        if signature is None:
+            raise StoredDataMismatch(
+                f"Saga {self.ctx.saga!r} was a workflow when this run started, and is not now."
+            )
+        if signature.state is not None and (entity := self._entity_stream()) is not None:
+            stored = config.engine.read(lambda connection, _: stored_state(connection, entity))
+            self._entity_state = HandlerState(
+                lambda: self.ctx._calls, entity, stored, signature.state, config.max_value_bytes
+            )
+            args.append(self._entity_state.value)
+        if signature.takes_input and not (signature.has_default and self._claim.state.input is None):
+            args.append(self.ctx.input)
+        return args, {}
+
+    def _entity_stream(self) -> str | None:
+        return entity_of(self._claim.state) if self._state.is_workflow else None
+
+    def _result_to_undo(self) -> Any:
+        task = self._claim.task
+        return None if task.subject is None else results.decode_result(self._state, task, task.subject)
 
     def _middleware(self) -> Sequence[middleware_and_lifespan.Middleware]:
         """Returns the middleware for the attempt, outermost first: tracing, Django's, the application's."""
-        claim, layers = self._claim, self._services.config.middleware
+        # A workflow's function lasts as long as its steps, so it must not hold what middleware gives those.
+        claim, layers = self._claim, () if self._state.is_workflow else self._services.config.middleware
         if django.is_in_use():
             is_async = self._function.is_async and claim.task.role != "prepare"
             layers = [django.own_thread if is_async else django.fresh_connections, *layers]
@@ -286,11 +389,11 @@ class RunningAttempt:
         worker, redactor = self._services.worker_name, self._services.config.redactor
         return [lambda _: spans.attempt(claim.state, claim.task, claim.attempt, worker, redactor), *layers]
 
-    def _call_blocking(self, arguments: tuple[Any, ...]) -> Any:
+    def _call_blocking(self, arguments: Arguments) -> Any:
         """Calls the function in this thread, and blocks while any part of it runs on the event loop."""
         if isinstance(self._function, Preparation):
             return _prepare(self._function, self.ctx, self._resolve)
-        return self._resolve(self._function.call(*arguments))
+        return self._resolve(self._call(arguments))
 
     def _resolve(self, value: Any) -> Any:
         """Returns `value`, after awaiting it on the event loop if it is awaitable."""
@@ -300,7 +403,7 @@ class RunningAttempt:
         async def await_value() -> Any:
             self._become_main_flow()
             async with django.own_thread() if django.is_in_use() else nullcontext():
-                return await value
+                return await self._await(value)
 
         result = self._submit(await_value()).result()
         self.loop = None
@@ -308,7 +411,7 @@ class RunningAttempt:
 
     def _submit(self, coroutine: Coroutine[Any, Any, Any]) -> Future[Any]:
         self.loop = self._services.loop.current
-        self._future = self._services.loop.submit(coroutine, self.loop)
+        self._future = self._services.loop.submit(TrackedCoroutine(coroutine, self.ctx._activity), self.loop)
         return self._future
 
     def _set_loop(self, loop: Loop | None) -> None:
@@ -340,9 +443,7 @@ class RunningAttempt:
 
     def _on_return(self, value: Any) -> None:
         state, claim, task, config = self._state, self._claim, self._claim.task, self._services.config
-        if (record := self.ctx._earlier_passes) and not (state.wait or state.cancelled):
-            with suppress(StoredDataMismatch):
-                record.check_return()
+        self._check_all_repeated("continues as new without it" if state.next_input else "returns without it")
         if state.wait is not None or state.fatal_error is not None:
             # The step has swallowed the exception that ended its pass, so `value` is not its result.
             self._on_error(Suspended())
@@ -358,23 +459,33 @@ class RunningAttempt:
                 raise DefinitionError(f"{self._function.what} gave a generator, so its code has not run.")
             if type(value) is PreparationResult:
                 complete.result, complete.pages = value.result, value.pages
-                complete.model, complete.routes = value.model, value.routes
+                complete.model, complete.routes, complete.pins = value.model, value.routes, value.pins
+            elif state.next_input:
+                complete.result, complete.continues = state.next_input[0], True
             # Nothing reads what a compensation or a hook returns, so that value is not encoded or stored.
             elif task.role in FORWARD_ROLES and (value is not None or task.role == "do"):
-                what = f"The result of step {task.node.name!r}"
-                complete.result = state.program.results[task.node.name].encode(
-                    value, what, config.max_result_bytes, "max_result_bytes"
-                )
+                what, codec = f"The result of step {task.node.plan.name!r}", state.program.result_codec(task)
+                assert codec is not None
+                complete.result = codec.encode(value, what, config.max_result_bytes, "max_result_bytes")
+            if self._entity_state is not None:
+                complete.new_state = self._entity_state.changes()
         except BaseException as error:
             # The effect has happened, and another attempt would only return the same value.
             failure = failure_of(error, config.redactor, trace=False)
             self._report_failure(FailTask(task.id, claim.fence, failure, retry_is_useless=True))
         else:
-            if config.storage.artifacts.needs_offloading(complete.result):
+            if not complete.continues and config.storage.artifacts.needs_offloading(complete.result):
                 # Another thread writes the file, since this one may be the event loop's.
                 config.threads.submit(partial(self._store_artifact, complete))
             else:
                 self._report(complete)
+
+    def _check_all_repeated(self, instead: str, line: str = "") -> None:
+        """Notes a fatal error if the function has ended before it reached the end of its record."""
+        state, record = self._state, vars(self.ctx).get("_record") or self.ctx._earlier_passes
+        if record and record.expected and not (state.wait or state.fatal_error or state.cancelled):
+            with suppress(StoredDataMismatch):
+                record.check_all_repeated(instead, line or calling_task.first_line_of(self._function.call))
 
     def _store_artifact(self, complete: CompleteTask) -> None:
         """Moves a large result to a file, and then reports the attempt's outcome."""
@@ -391,8 +502,19 @@ class RunningAttempt:
         """Reports the outcome of a step that has raised: it began a wait, asked to run later, or failed."""
         state, record = self._state, self.ctx._record
         task, fence = self._claim.task.id, self._claim.fence
+        if state.is_wait_recorded and not state.refused_checkpoints:
+            self._end_pass()
+            return
+        # A workflow's own error would come again in a retry. One that comes while the function is being
+        # replayed did not come before, so the code has changed.
+        is_own = state.is_workflow and not (
+            record.errors.is_from_call(error) or isinstance(error, _PASSING_ERRORS)
+        )
+        if is_own and isinstance(error, Exception):
+            text = failure_of(error, self._services.config.redactor, trace=False)
+            self._check_all_repeated(f"raises {text}", calling_task.last_user_line(error))
         error = state.fatal_error or error
-        causes = [record.errors.explain(each) for each in _ungrouped(error)]
+        causes = [record.errors.explain(each) for each in ungrouped(error)]
         report = None if state.fatal_error else state.wait
         # Refused checkpoints can only be recorded with a failure or a result.
         if not state.refused_checkpoints and (instead := report or self._deferral(error, causes)):
@@ -406,7 +528,7 @@ class RunningAttempt:
                 fence,
                 failure_of(causes[0] if len(causes) == 1 else error, self._services.config.redactor),
                 permanent=all(permanent),
-                retry_is_useless=any(permanent) or any(map(is_unretryable, causes)),
+                retry_is_useless=is_own or any(permanent) or any(map(is_unretryable, causes)),
                 escalate=any(isinstance(cause, StoredDataMismatch) for cause in causes),
                 wait=next(filter(None, map(causing_wait, causes)), None),
                 forgets=() if state.fatal_error else record.to_forget(error),
@@ -465,27 +587,16 @@ class RunningAttempt:
         self._report(fail)
 
     def _report(self, report: TaskReport) -> None:
+        self._end_pass()
+        self._services.deliver(self._claim, report)
+
+    def _end_pass(self) -> None:
         # This thread may go on to commit for other callers, and is no longer part of the step.
         current_attempt.current.set(None)
         thread_leaks.started.set(None)
         self._state.has_reported = True
-        if self._threads and self._services.leaks is not None:
-            self._services.leaks.add(self.ctx.saga, self._function.what, self.ctx.run_id, self._threads)
-        self._services.deliver(self._claim, report)
-
-
-def failure_of(error: BaseException, redactor: Redactor = PROCESS, *, trace: bool = True) -> Failure:
-    """Converts an exception to the data that the log stores, with a traceback if `trace` is true.
-
-    Texts are redacted before they are shortened, because half of a URL would no longer be recognised.
-    """
-    # The first frame is the one that called the user's code.
-    frames = error.__traceback__ and error.__traceback__.tb_next
-    return Failure(
-        type=storable(type(error).__name__),
-        message=storable(redactor.message(error)),
-        traceback=storable(redactor.traceback(error, frames), MAX_TRACEBACK_CHARS) if trace else None,
-    )
+        if self._state.threads and self._services.leaks is not None:
+            self._services.leaks.add(self.ctx.saga, self._function.what, self.ctx.run_id, self._state.threads)
 
 
 def isolated_copy(variables: Context) -> Context:
@@ -510,7 +621,7 @@ def _prepare(function: Preparation, ctx: AttemptContext, resolve: Callable[[Any]
         raise StoredDataMismatch(f"Step {plan.name!r} has gained or lost its each= since this run started.")
     if function.when is not None and not resolve(function.when.call(ctx)):
         return PreparationResult(False)
-    is_routed = bool(function.key or function.affinity)
+    is_routed = bool(function.key or function.affinity or function.pin)
 
     def call_router(router: Function | None) -> str | None:
         if router is None:
@@ -519,11 +630,16 @@ def _prepare(function: Preparation, ctx: AttemptContext, resolve: Callable[[Any]
         with validating():
             return check_key_or_affinity(value, f"The result of {router.what}")
 
-    def route() -> Route:
-        return call_router(function.key), call_router(function.affinity)
+    def route(prepared: PreparationResult) -> None:
+        prepared.routes.append((call_router(function.key), call_router(function.affinity)))
+        if function.pin is not None:
+            prepared.pins.append(call_router(function.pin))
 
     if function.each is None:
-        return PreparationResult(True, routes=[route()] if is_routed else [])
+        prepared = PreparationResult(True)
+        if is_routed:
+            route(prepared)
+        return prepared
     pages = Pages(plan.name, state.program, state.services.config.max_value_bytes)
     items = resolve(function.each.call(ctx))
     with validating():
@@ -536,18 +652,5 @@ def _prepare(function: Preparation, ctx: AttemptContext, resolve: Callable[[Any]
         decoder = state.program.item_codec(plan.name, pages.model).decode
         for stored in chain.from_iterable(pages.pages):
             state.item = decode_stored(decoder, stored, "An item")
-            prepared.routes.append(route())
+            route(prepared)
     return prepared
-
-
-def _ungrouped(error: BaseException) -> list[BaseException]:
-    """Returns the exceptions inside an exception group, such as a task group raises, or else `[error]`."""
-    leaves, pending, seen = [], [error], set()
-    while pending:
-        if id(each := pending.pop()) not in seen:
-            seen.add(id(each))
-            if isinstance(each, BaseExceptionGroup):
-                pending += reversed(each.exceptions)
-            else:
-                leaves.append(each)
-    return leaves

@@ -11,16 +11,17 @@ from orchestrator.engine.group_commit import Engine
 from orchestrator.errors import NotFound, did_you_mean
 from orchestrator.observability.error_text import Redactor
 from orchestrator.queries import queues
-from orchestrator.rules.state_machine import TaskReport
 from orchestrator.saga.fact import FactTypes
 from orchestrator.saga.registry import Registry
 from orchestrator.saga.view import View
 from orchestrator.scheduling.claim import ClaimedTask
+from orchestrator.scheduling.exchanges import Exchange, WorkerReport
 from orchestrator.store.archive_and_artifacts import Storage
 from orchestrator.store.connection import Connection
 from orchestrator.thread_pool import ThreadPool
 from orchestrator.worker.event_loop import EventLoop
 from orchestrator.worker.middleware_and_lifespan import Lifespan, Middleware
+from orchestrator.worker.paused_passes import PausedPasses
 from orchestrator.worker.thread_leaks import ThreadLeakReporter
 
 logger = logging.getLogger("orchestrator")
@@ -44,6 +45,9 @@ class AppConfig:
     fact_types: FactTypes
     views: Mapping[str, View]
     redactor: Redactor
+    paused: PausedPasses
+    # Returns the `Run` with this id. That class belongs to the application, which a worker cannot import.
+    run_handle: Callable[[str], Any]
 
     def warn_if_unknown(self, queue: str, what: str) -> None:
         """Logs a warning if no saga, task or setting names the queue. `what` is the warning's first words.
@@ -85,9 +89,11 @@ class WorkerServices:
     # What the application's lifespan yielded, or else the application's `deps`.
     deps: Any
     # Hands the outcome of an attempt to the worker, which records it.
-    deliver: Callable[[ClaimedTask, TaskReport], None]
+    deliver: Callable[[ClaimedTask, WorkerReport], None]
     # Asks the worker to write its attempts' progress soon.
     on_progress: Callable[[], None]
     leaks: ThreadLeakReporter | None = None
+    # Asks the worker for the reply to an exchange that waits with its claim.
+    interrupt: Callable[[ClaimedTask, Exchange], None] = lambda claim, exchange: None
     # Each attempt starts from a copy of these context variables.
     variables: Context = field(default_factory=copy_context)

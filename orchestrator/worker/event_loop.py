@@ -12,7 +12,7 @@ import os
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Coroutine, Generator, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import AbstractAsyncContextManager, contextmanager, suppress
 from contextvars import Context, copy_context
@@ -26,6 +26,7 @@ from orchestrator.clock import steady
 from orchestrator.current_attempt import CurrentAttempt
 from orchestrator.thread_pool import ThreadPool
 from orchestrator.worker import thread_leaks
+from orchestrator.worker.task_activity import TaskActivity, TrackedCoroutine
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -97,7 +98,7 @@ class _PerAttemptExecutor(ThreadPoolExecutor):
                     future.set_exception(error)
 
 
-class GuardedCoroutine(Coroutine[Any, Any, Any]):
+class GuardedCoroutine(TrackedCoroutine):
     """This wrapper keeps a coroutine's `SystemExit` or `KeyboardInterrupt` from ending the user's event loop.
 
     asyncio lets those two errors out of a task and out of the loop. A loop of our own is then restarted, but
@@ -105,24 +106,11 @@ class GuardedCoroutine(Coroutine[Any, Any, Any]):
     an ordinary error.
     """
 
-    def __init__(self, inner: Any) -> None:
-        self.inner = inner
-
-    def __getattr__(self, name: str) -> Any:
-        # Libraries read `cr_frame` and the like from a task's coroutine.
-        return getattr(self.inner, name)
-
-    def __await__(self) -> Generator[Any, None, Any]:
-        return self.inner.__await__()  # type: ignore[no-any-return]
-
     def send(self, value: Any) -> Any:
-        return _resume(self.inner.send, value)
+        return _resume(super().send, value)
 
     def throw(self, *error: Any) -> Any:
-        return _resume(self.inner.throw, *error)
-
-    def close(self) -> None:
-        self.inner.close()
+        return _resume(super().throw, *error)
 
 
 class _GuardingTaskFactory:
@@ -135,18 +123,27 @@ class _GuardingTaskFactory:
         self._earlier = earlier
 
     def __call__(self, loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> Any:
-        if current_attempt.current.get() is not None and isinstance(coroutine, Coroutine):
-            coroutine = GuardedCoroutine(coroutine)
-        return _create_task(loop, coroutine, self._earlier, **options)
+        return _create_task(loop, coroutine, self._earlier, GuardedCoroutine, **options)
 
 
 def _create_task(
-    loop: asyncio.AbstractEventLoop, coroutine: Any, factory: Callable[..., Any] | None = None, **options: Any
+    loop: asyncio.AbstractEventLoop,
+    coroutine: Any,
+    factory: Callable[..., Any] | None = None,
+    wrapper: Callable[[Any, TaskActivity], TrackedCoroutine] = TrackedCoroutine,
+    /,
+    **options: Any,
 ) -> Any:
     """Creates an asyncio task, and assigns it to the attempt whose context variables it inherits."""
-    task = factory(loop, coroutine, **options) if factory else asyncio.Task(coroutine, loop=loop, **options)
     variables = options.get("context")
     attempt = current_attempt.current.get() if variables is None else variables.get(current_attempt.current)
+    if (
+        attempt is not None
+        and isinstance(coroutine, Coroutine)
+        and not isinstance(coroutine, TrackedCoroutine)
+    ):
+        coroutine = wrapper(coroutine, attempt._activity)
+    task = factory(loop, coroutine, **options) if factory else asyncio.Task(coroutine, loop=loop, **options)
     assign_task(task, attempt)
     return task
 
@@ -199,8 +196,7 @@ class Loop:
                 # With this clock, `asyncio.sleep` still ends while freezegun has frozen the time.
                 self.loop.time = steady  # type: ignore[method-assign]
                 self.loop.set_default_executor(_PerAttemptExecutor())
-                if sys.version_info < (3, 12):
-                    self.loop.set_task_factory(_create_task)
+                self.loop.set_task_factory(_create_task)
                 self._thread = threading.Thread(
                     target=self._serve, args=(self.loop,), name="orchestrator-async", daemon=True
                 )
@@ -371,6 +367,11 @@ class EventLoop:
         self._is_private = borrowed is None and SHARED.is_running_here()
         self.current = Loop(borrowed) if borrowed or self._is_private else SHARED.acquire(self)
 
+    @property
+    def is_shared(self) -> bool:
+        """Whether the worker uses the loop of the whole process, which outlasts it."""
+        return not (self.current.is_borrowed or self._is_private)
+
     def submit(self, coroutine: Coroutine[Any, Any, T], loop: Loop | None = None) -> Future[T]:
         """Runs a coroutine on `loop`, or else on the worker's current loop."""
         self.is_used = True
@@ -382,7 +383,7 @@ class EventLoop:
         It stays if the loop is not the shared one, or if a connection, lock or queue may be bound to the
         loop.
         """
-        if self.current.is_borrowed or self._is_private or self.current.has_clients():
+        if not self.is_shared or self.current.has_clients():
             return False
         self.current = SHARED.replace(self.current, self)
         return True

@@ -9,13 +9,13 @@ from typing import Literal, NamedTuple
 from orchestrator.clock import steady
 from orchestrator.engine.group_commit import CommitHook, Engine
 from orchestrator.engine.transaction import Transaction
-from orchestrator.rules.claims import MoveTimeout, ReleaseTask
+from orchestrator.rules.claims import CompleteTask, MoveTimeout, ReleaseTask
 from orchestrator.rules.graph import Graph
 from orchestrator.rules.lanes import read_lane
-from orchestrator.rules.state_machine import TaskReport
 from orchestrator.rules.workers import ReportedStatus
 from orchestrator.saga.registry import Registry
 from orchestrator.scheduling.claim import Claimant, ClaimedTask
+from orchestrator.scheduling.exchanges import Exchange, WorkerReport
 from orchestrator.scheduling.lookahead import Lookahead
 from orchestrator.scheduling.sweep_preview import SweepPreview
 from orchestrator.scheduling.worker_transactions import PollRequest, PollResult, poll
@@ -24,6 +24,7 @@ from orchestrator.worker.attempt import RunningAttempt
 from orchestrator.worker.crash_isolation import IsolationGate, IsolationTicket
 from orchestrator.worker.poll_schedule import PollSchedule
 from orchestrator.worker.settings import WorkerSettings
+from orchestrator.worker.waiting_callers import WaitingCallers
 
 # `Poller`'s docstring describes both sets of states.
 PollerState = Literal["working", "draining", "finished"]
@@ -98,7 +99,7 @@ class LostAttempts:
 class _Poll:
     """A `_Poll` holds a worker's part in one transaction, until that transaction has ended."""
 
-    reports: list[tuple[ClaimedTask, TaskReport]]
+    reports: list[tuple[ClaimedTask, WorkerReport]]
     request: PollRequest | None = None
     result: PollResult | None = None
     preview: SweepPreview | None = None
@@ -153,9 +154,12 @@ class Poller(CommitHook):
         self.loop_state: LoopState = "responsive"
         self.error: Exception | None = None
         # Outcomes arrive in `incoming`, and then wait in `reports` until they are committed.
-        self.incoming: deque[tuple[ClaimedTask, TaskReport]] = deque()
-        self.reports: list[tuple[ClaimedTask, TaskReport]] = []
+        self.incoming: deque[tuple[ClaimedTask, WorkerReport]] = deque()
+        self.reports: list[tuple[ClaimedTask, WorkerReport]] = []
         self.running: dict[ClaimedTask, RunningAttempt] = {}
+        # The attempts that have sent an exchange with a wait, and still have their claims. They take no slot.
+        self.waiting: dict[ClaimedTask, RunningAttempt] = {}
+        self.callers = WaitingCallers()
         self.lost = LostAttempts(settings.lease_s)
         # The lost attempts that counted as hung at the latest heartbeat.
         self.hung: dict[ClaimedTask, RunningAttempt] = {}
@@ -235,7 +239,7 @@ class Poller(CommitHook):
 
     def finish_if_drained(self) -> None:
         """Ends the worker's polling if it is draining, and has no running attempt or unrecorded result."""
-        if self.state == "draining" and not (self.running or self.reports or self._polls):
+        if self.state == "draining" and not (self.running or self.waiting or self.reports or self._polls):
             self.finish()
 
     def set_loop_state(self, state: LoopState, blocked_by: str | None = None) -> None:
@@ -291,15 +295,24 @@ class Poller(CommitHook):
         self._is_in_long_pause = pause_s > _FULL_PAUSE_S
         return pause_s
 
-    def deliver(self, claim: ClaimedTask, report: TaskReport) -> None:
+    def deliver(self, claim: ClaimedTask, report: WorkerReport) -> None:
         """Takes an attempt's outcome, and sees that a transaction records it. Safe in any thread.
 
         If a commit is under way, the next one includes the outcome, or else `on_room` asks for a commit.
         """
         claim.reported_at = steady()
+        early = self.callers.take_for_result(claim, report) if type(report) is CompleteTask else None
         self.incoming.append((claim, report))
-        if not self._is_commit_requested and (self._engine.is_idle or self._is_worth_overlapping()):
-            self._request_commit(is_last_act=type(report) is not MoveTimeout)
+        if early is not None:
+            # The caller is about to ask for a commit. If it takes long, the worker's own thread commits.
+            early[0].reply(early[1])
+        elif not self._is_commit_requested and (self._engine.is_idle or self._is_worth_overlapping()):
+            self._request_commit(is_last_act=type(report) not in (MoveTimeout, Exchange))
+
+    def interrupt(self, claim: ClaimedTask, exchange: Exchange) -> None:
+        """Sends an exchange that waits with its claim into another poll. Safe in any thread."""
+        if found := self.callers.take(claim):
+            self.deliver(*found)
 
     @property
     def next_claim_us(self) -> int | None:
@@ -354,7 +367,7 @@ class Poller(CommitHook):
                 self._last_poll_had_waited = transaction.connection.has_waited
         self.isolation.is_claiming = len(self._polls) > 1 or bool(current.result and current.result.claimed)
         if wants_preview:
-            current.preview = SweepPreview(transaction, self.running, self._now_us())
+            current.preview = SweepPreview(transaction, self._held(), self._now_us())
         if self.claimant.only_run is None and self.state == "working":
             current.has_searched = self._lookahead.read_ahead(transaction)
         if wants_preview or self._gate.owner is not None:
@@ -455,7 +468,10 @@ class Poller(CommitHook):
         is_waiting = (
             self._schedule.has_unswept_changes or self._schedule.search_due or self.state != "working"
         )
-        return is_waiting or bool(self.running or self.reports or self.lost.attempts())
+        return is_waiting or bool(self.running or self.waiting or self.reports or self.lost.attempts())
+
+    def _held(self) -> list[ClaimedTask]:
+        return [*self.running, *self.waiting]
 
     def _uncommitted_claims(self) -> list[ClaimedTask]:
         return [claim for each in self._polls.values() if each.result for claim in each.result.claimed]
@@ -472,12 +488,31 @@ class Poller(CommitHook):
                 # The worker has just ended, and records the rest itself.
                 return
             self.reports.append((claim, report))
-            # Every report but a `MoveTimeout` ends its attempt.
-            if type(report) is not MoveTimeout and self.running.pop(claim, None) is None:
+            if type(report) is Exchange:
+                if report.wait is None:
+                    continue
+                if attempt := self.running.pop(claim, None):
+                    self.waiting[claim] = attempt
+            elif type(report) is MoveTimeout:
+                continue
+            elif not (self.running.pop(claim, None) or self.waiting.pop(claim, None)):
                 self.lost.discard(claim)
+            if claim.handed_to is not None:
+                self._take_slot(claim.handed_to)
+            elif self.waiting:
+                self._poll_again(self.callers.take_caller_of(claim))
+
+    def _take_slot(self, claim: ClaimedTask) -> None:
+        """Notes that a function which was waiting with its claim is running again."""
+        if attempt := self.waiting.pop(claim, None):
+            self.running[claim] = attempt
+
+    def _poll_again(self, waiting: tuple[ClaimedTask, Exchange] | None) -> None:
+        if waiting is not None:
+            self.reports.append(waiting)
 
     def _build_request(
-        self, transaction: Transaction, reports: list[tuple[ClaimedTask, TaskReport]]
+        self, transaction: Transaction, reports: list[tuple[ClaimedTask, WorkerReport]]
     ) -> tuple[PollRequest | None, bool]:
         """Returns what the worker needs from this transaction, such as new claims, or None for nothing.
 
@@ -487,10 +522,10 @@ class Poller(CommitHook):
         slots = self._free_slots()
         if slots and not is_only_poll:
             slots = max(slots - len(self._uncommitted_claims()), 0)
-        may_end = self._settings.until != "stopped" and not self.running and is_only_poll
+        may_end = self._settings.until != "stopped" and not (self.running or self.waiting) and is_only_poll
         sweep, wants_preview = schedule.idle_check_due or schedule.sweep_is_due(now_us), False
         if sweep and not (may_end or schedule.needs_full_sweep or schedule.timer_is_due(now_us)):
-            wants_preview = SweepPreview.is_worthwhile(transaction, self.running)
+            wants_preview = SweepPreview.is_worthwhile(transaction, self._held())
             sweep = not wants_preview
         beat = self._heartbeat_is_due(now_us)
         if sweep or beat:
@@ -512,9 +547,9 @@ class Poller(CommitHook):
         schedule.search_due = False
         request = PollRequest(self.claimant, reports, slots, search=search, fire_timers=sweep)
         request.lookahead = self._lookahead if self.claimant.only_run is None else None
-        request.ask_if_idle = sweep and may_end
+        request.ask_if_idle, request.running = sweep and may_end, self.running
         if sweep or beat:
-            request.held = list(self.running)
+            request.held = self._held()
         if beat:
             schedule.has_progress = False
             request.first = self.heartbeat_state is None
@@ -572,27 +607,61 @@ class Poller(CommitHook):
             self.heartbeat_state = request.heartbeat.state
             schedule.on_heartbeat(result.at_us)
             self.hung = self.lost.find_hung()
+        if result.replies or result.kept or result.suspended:
+            self._apply_exchanges(result)
         for claim in result.lost:
-            (attempt := self.running.pop(claim)).abandon()
-            self.lost.add(claim, attempt)
+            if attempt := self.running.pop(claim, None) or self.waiting.pop(claim, None):
+                attempt.abandon()
+                self.lost.add(claim, attempt)
+                if waiting := self.callers.take(claim):
+                    waiting[1].reply(None)
+                self._poll_again(self.callers.take_caller_of(claim))
         for claim in result.asked_to_stop:
-            self.running[claim].ask_to_stop()
+            if attempt := self.running.get(claim) or self.waiting.get(claim):
+                attempt.ask_to_stop()
+                self._poll_again(self.callers.take(claim))
         for claim in result.claimed:
             if self.state == "working":
                 self.running[claim] = self._start_attempt(claim)
             else:
                 self.reports.append((claim, ReleaseTask(claim.task.id, claim.fence)))
+                self._poll_again(self.callers.take_caller_of(claim))
         if self._gate.owner is self.isolation:
             self.isolation.on_owner_commit(result.claimed)
         if self._settings.until != "stopped":
             self._finish_if_out_of_work(request, result, is_contended=is_contended)
+
+    def _apply_exchanges(self, result: PollResult) -> None:
+        for claim, exchange, reply in result.replies:
+            if exchange.wait is not None:
+                self._take_slot(claim)
+            exchange.reply(reply)
+        for claim, exchange in result.kept:
+            exchange.commands = ()
+            self.callers.add(claim, exchange)
+            # While this commit was on its way, the function or one of its steps may have had news.
+            if exchange.is_interrupted or self._has_report_about(claim):
+                self._poll_again(self.callers.take(claim))
+        for claim, exchange in result.suspended:
+            exchange.is_recorded = True
+            if attempt := self.waiting.pop(claim, None):
+                attempt.pause(exchange)
+            else:
+                self.lost.discard(claim)
+                exchange.reply(None)
+        self._schedule.search_due |= result.more_to_claim
+
+    def _has_report_about(self, caller: ClaimedTask) -> bool:
+        return any(claim.stream == caller.stream for claim, _ in self.reports)
 
     def _finish_if_out_of_work(self, request: PollRequest, result: PollResult, *, is_contended: bool) -> None:
         """Ends a worker that runs only until it is out of work, if this poll has found no work left.
 
         If the worker is limited to one run and that run has ended, the worker drains for a short time first.
         """
-        is_idle = not (self.running or self.reports or is_contended or self.lost.any_being_cancelled())
+        is_idle = not (
+            self.running or self.waiting or self.reports or is_contended or self.lost.any_being_cancelled()
+        )
         is_idle = is_idle and len(self._polls) == 1
         nothing_is_due = (
             self._settings.until == "drained"
@@ -619,7 +688,8 @@ class Poller(CommitHook):
             if len(self._lane_is_async) >= _MAX_CACHED_LANES:
                 self._lane_is_async.clear()
             program = self._registry.program(lane.code.saga, lane.code.version)
-            self._lane_is_async[lane_text] = program is not None and program.functions[lane.code].is_async
+            function = program.function(lane.code) if program else None
+            self._lane_is_async[lane_text] = function is not None and function.is_async
         if self.loop_state != "responsive" and self._lane_is_async[lane_text]:
             self._has_skipped_async_steps = True
             return False
@@ -650,7 +720,7 @@ class Poller(CommitHook):
             return True
         if self.state == "working":
             return self._schedule.search_due and self._free_slots() > 0
-        return not self.running
+        return not (self.running or self.waiting)
 
     def _heartbeat_is_due(self, now_us: int) -> bool:
         has_begun_draining = self.state != "working" and self.heartbeat_state == "working"

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from orchestrator.clock import steady
-from orchestrator.coordination import owned_resources
+from orchestrator.coordination import deferred_work
 from orchestrator.engine.group_commit import Engine
 from orchestrator.errors import OrchestratorError
 from orchestrator.scheduling.worker_liveness import release_claims_of
@@ -142,7 +142,7 @@ def release_tasks(database: Database, worker: str, pid: int, actor: str) -> None
     job = partial(release_claims_of, worker=worker, host=host_name(), pid=pid, actor=actor)
     try:
         with closing(database):
-            Engine(database, owned_resources.settle_or_defer, ThreadPool()).commit(job, _LOCK_WAIT_S)
+            Engine(database, deferred_work.settle_or_defer, ThreadPool()).commit(job, _LOCK_WAIT_S)
     except OrchestratorError as error:
         logger.warning("Any tasks of worker %r must wait for their leases: %s", worker, error)
 

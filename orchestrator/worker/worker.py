@@ -18,10 +18,10 @@ from orchestrator.errors import OrchestratorError, StoreError, Unreachable
 from orchestrator.events.types import Failure
 from orchestrator.rules.claims import CompleteTask, MoveTimeout, ReleaseTask
 from orchestrator.rules.failures import FailTask
-from orchestrator.rules.state_machine import TaskReport
 from orchestrator.rules.workers import ReportedStatus
 from orchestrator.scheduling import worker_liveness
 from orchestrator.scheduling.claim import ClaimedTask
+from orchestrator.scheduling.exchanges import Exchange, WorkerReport
 from orchestrator.scheduling.worker_transactions import record_all
 from orchestrator.worker import crash_isolation, middleware_and_lifespan, shutdown, view_threads
 from orchestrator.worker.attempt import RunningAttempt
@@ -182,6 +182,7 @@ class Worker:
             self._deliver,
             self._poller.on_progress,
             self._leaks,
+            self._poller.interrupt,
         )
 
     def _note_lifespan_exit(self, *, is_exiting: bool) -> None:
@@ -227,13 +228,20 @@ class Worker:
 
     def _start_attempt(self, claim: ClaimedTask) -> RunningAttempt:
         assert self._services is not None
-        attempt = RunningAttempt(self._services, claim)
-        attempt.start()
+        paused = self._config.paused.take(claim)
+        attempt = paused and paused.attempt
+        if not (
+            paused
+            and isinstance(attempt, RunningAttempt)
+            and attempt.resume(self._services, claim, paused.exchange)
+        ):
+            attempt = RunningAttempt(self._services, claim)
+            attempt.start()
         if attempt.loop is not None:
             self._loop_guard.on_async_attempt()
         return attempt
 
-    def _deliver(self, claim: ClaimedTask, report: TaskReport) -> None:
+    def _deliver(self, claim: ClaimedTask, report: WorkerReport) -> None:
         """Takes an attempt's outcome, in the attempt's thread, and sees that a transaction records it."""
         if self._has_ended:
             self._poller.incoming.append((claim, report))
@@ -250,9 +258,14 @@ class Worker:
         self._has_ended = True
         self._engine.detach(poller)
         poller.isolation.unregister()
-        for attempt in list(poller.running.values()):
+        for attempt in [*poller.running.values(), *poller.waiting.values()]:
             attempt.abandon()
-        poller.incoming.extend(poller.reports)
+        poller.incoming.extendleft(reversed([*poller.reports, *poller.callers.take_all()]))
+        # The next `drain` or `run` can go on with a paused pass, unless that needs what ends with this worker.
+        if self._settings.until == "stopped" or self._config.lifespan or not self._loop.is_shared:
+            self._config.paused.end_all(
+                lambda each: isinstance(each, RunningAttempt) and each.is_of(self._services)
+            )
         self._record_late_results()
         if poller.heartbeat_state is not None:
             self._write_heartbeat("stopped", 0)
@@ -278,7 +291,7 @@ class Worker:
 
     def _record_late_results(self) -> None:
         """Records the outcomes that arrive after the worker has stopped, so their effects can be undone."""
-        results: list[tuple[ClaimedTask, TaskReport]] = []
+        results: list[tuple[ClaimedTask, WorkerReport]] = []
         with suppress(IndexError):
             while True:
                 claim, report = self._poller.incoming.popleft()
@@ -286,6 +299,11 @@ class Worker:
                     results.append((claim, report))
                 elif isinstance(report, FailTask):
                     results.append((claim, replace(report, only_if_late=True)))
+                elif isinstance(report, Exchange):
+                    # The function's last report may depend on commands that expected no reply.
+                    if report.on_reply is None and report.commands:
+                        results.append((claim, report))
+                    report.reply(None)
                 elif not isinstance(report, ReleaseTask | MoveTimeout):
                     failure = FailTask(report.task, report.fence, _WAIT_AFTER_STOP, only_if_late=True)
                     results.append((claim, failure))

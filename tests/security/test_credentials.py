@@ -17,7 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator.credential_masking import without_credentials
-from orchestrator.worker.attempt import failure_of
+from orchestrator.worker.failure_conversion import failure_of
 
 KEY = "hunter2x"
 

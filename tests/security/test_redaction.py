@@ -23,7 +23,7 @@ from orchestrator import (
     redaction,
 )
 from orchestrator.saga.codec import ANY_JSON
-from orchestrator.worker.attempt import failure_of
+from orchestrator.worker.failure_conversion import failure_of
 from tests.helpers import drained, one_step, write
 from tests.http.conftest import (
     both,

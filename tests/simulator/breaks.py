@@ -17,7 +17,7 @@ from orchestrator.rules import (
     tasks,
     undo,
 )
-from orchestrator.rules import unneeded_children as dropped_children
+from orchestrator.rules import unneeded_work as dropped_children
 from orchestrator.rules.state import RunState
 from orchestrator.rules.waits import WakeTask
 from orchestrator.scheduling import worker_transactions as poll

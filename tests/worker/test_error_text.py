@@ -2,7 +2,7 @@ import traceback
 
 import pytest
 
-from orchestrator.worker.attempt import failure_of
+from orchestrator.worker.failure_conversion import failure_of
 
 BODIES = [
     "raise ValueError(number)",

@@ -62,7 +62,7 @@ from orchestrator.store.statement_builders import (
     among,
     constant,
 )
-from orchestrator.store.tables import EVENTS
+from orchestrator.store.tables import EVENTS, RUNS
 from orchestrator.store.test_clock import CLOCK_OFFSET
 
 # SQL text with the values of its parameters.
@@ -119,9 +119,17 @@ LOCK_STREAMS = Statement(
     .with_for_update(key_share=True, skip_locked=True)
 )
 _heads = func.json_each_text(cast(bindparam("heads", type_=Text), JSON)).table_valued("key", "value")
+_zero = literal_column("0", Integer)
+_before_continuing = (
+    select(RUNS.c.continued - literal_column("1")).where(RUNS.c.stream == _heads.c.key).correlate(_heads)
+)
+# See `Connection.lock_and_read` for version 0.
+_known = func.coalesce(
+    func.nullif(cast(_heads.c.value, Integer), _zero), _before_continuing.scalar_subquery(), _zero
+)
 _after_head = (
     select(EVENTS)
-    .where(EVENTS.c.stream == _heads.c.key, EVENTS.c.version > cast(_heads.c.value, Integer))
+    .where(EVENTS.c.stream == _heads.c.key, EVENTS.c.version > _known)
     .order_by(EVENTS.c.version)
     .lateral()
 )

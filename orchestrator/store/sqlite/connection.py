@@ -25,7 +25,7 @@ from orchestrator.store.assumptions import MAX_CLOCK_LAG_US, Assumptions, Stale
 from orchestrator.store.connection import Connection, QueryResult, Row, encode_collections
 from orchestrator.store.database import LOCK_WAIT_S, REBUILD_ADVICE
 from orchestrator.store.statement_builders import APPEND, Insert, Statement
-from orchestrator.store.tables import EVENTS, VERSION_TABLE
+from orchestrator.store.tables import EVENTS, RUNS, VERSION_TABLE
 
 T = TypeVar("T")
 
@@ -49,12 +49,13 @@ NO_BUSY_TIMEOUT = "PRAGMA busy_timeout = 0"
 _BATCH_SIZES = (*range(1, 21), 32, 64, 96, 256)
 
 # Reads the events of several streams, each after a given version. CROSS JOIN makes SQLite keep this join
-# order, which is one index search for each stream.
+# order, which is one index search for each stream. See `Connection.lock_and_read` for version 0.
 _NEW_EVENTS = Statement(
     text(
         f"SELECT {', '.join(f'e.{name}' for name in Record._fields)} "
         f"FROM json_each(:heads) AS head CROSS JOIN {EVENTS.name} AS e "
-        "ON e.stream = head.key AND e.version > head.value ORDER BY e.position"
+        "ON e.stream = head.key AND e.version > CASE WHEN head.value > 0 THEN head.value ELSE coalesce(("
+        f"SELECT continued - 1 FROM {RUNS.name} WHERE stream = head.key), 0) END ORDER BY e.position"
     )
 )
 _CHANGED_HEADS = Statement(

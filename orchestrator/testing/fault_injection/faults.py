@@ -168,8 +168,8 @@ class FaultInjector:
 
         A child's name would not do, because it may differ from one test run to the next.
         """
-        if task.child_group is not None and state.id in self._paths:
-            for number, child in enumerate(task.child_group.children, 1):
+        if task.started is not None and state.id in self._paths:
+            for number, child in enumerate(task.started.children, 1):
                 self._paths.setdefault(child.id, f"{self._paths[state.id]}{_label(task)}.{number}/")
 
     def goes_last(self, site: FaultSite) -> bool:

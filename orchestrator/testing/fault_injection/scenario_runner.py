@@ -51,8 +51,8 @@ from orchestrator.testing.fault_injection.faults import (
 )
 from orchestrator.testing.fault_injection.replay_comparison import ObservedWait
 from orchestrator.testing.fault_injection.sandbox import Sandbox
-from orchestrator.worker.attempt import failure_of
 from orchestrator.worker.config import AppConfig
+from orchestrator.worker.failure_conversion import failure_of
 from orchestrator.worker.settings import DEFAULT_CONCURRENCY
 
 Signals = Mapping[str, Any] | Iterable[tuple[str, Any]]

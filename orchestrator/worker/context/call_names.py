@@ -97,6 +97,15 @@ class CallNames:
             record.add_answer(key, number)
         return name
 
+    def for_wait(self, name: str) -> str:
+        """Returns the name under which to store a wait that the step calls `name`, numbered if it repeats."""
+        record = self._record
+        # A pass skips the inside of a stored checkpoint, so a wait in there is always numbered, except that
+        # event format 1 stored it under its own name.
+        if name not in record.used and (not record.current.name or name in record.stored_calls):
+            return name
+        return self.next_name(f"{shorten(name)} again{self.handler_suffix()}")
+
     @contextmanager
     def numbered(
         self,
@@ -136,8 +145,8 @@ class CallNames:
         record.errors.on_unnamed_calls([name, *self.marker_claims.pop(stem, ())], in_handler=in_handler)
 
     @contextmanager
-    def numbered_by_arguments(self, stem: str, arguments: Any) -> Iterator[tuple[str, bool]]:
-        """Yields a name for a `ctx` call, and whether its JSON `arguments` must match when the step reruns.
+    def numbered_by_arguments(self, stem: str, arguments: Any) -> Iterator[tuple[str, bool, str]]:
+        """Yields a name for a `ctx` call, whether its JSON `arguments` must match on a rerun, and their hash.
 
         Concurrent calls come in any order, so their names include a hash of their arguments. The arguments of
         a call in an error handler need not match, because they may quote the error, and a replayed error has
@@ -147,7 +156,7 @@ class CallNames:
         if not self._record.is_main_flow():
             stem = f"{stem} {arguments_digest[:12]}"
         with self.numbered(stem, arguments_digest=arguments_digest, suffix=suffix) as name:
-            yield name, not suffix
+            yield name, not suffix, arguments_digest
 
     def _scoped(self, stem: str) -> str:
         """Returns the prefix of a generated name, extended by the name of any enclosing checkpoint.

@@ -6,6 +6,7 @@ A step that departs from its stored calls is stopped before it has any new effec
 import asyncio
 import json
 import threading
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -14,26 +15,29 @@ from typing import Any, NoReturn
 
 from orchestrator.clock import steady
 from orchestrator.current_attempt import CallArguments
+from orchestrator.errors import StepFailed
 from orchestrator.events.types import Emission
 from orchestrator.rules.checkpoints import CallTrace
 from orchestrator.rules.seeds_and_hashes import digest
-from orchestrator.rules.state import RecordedAnswer, RecordedCall
+from orchestrator.rules.state import CallState, RecordedAnswer, RecordedCall
 from orchestrator.saga import codec_metadata
+from orchestrator.scheduling.exchanges import RecordSize, Reply
 from orchestrator.worker.context import calling_task
-from orchestrator.worker.context.control_flow_exceptions import StoredDataMismatch, misuse
+from orchestrator.worker.context.control_flow_exceptions import StoredDataMismatch, causes_of, misuse
 from orchestrator.worker.context.error_replay import CallErrors
 from orchestrator.worker.context.state import AttemptState
 
 _SHOWN_CHARS = 300
 _ADVICE = (
-    "If the code has changed, deploy the old code and retry. If it depends on the time, on chance or on "
-    "outside data, get that through ctx.now() or a checkpoint."
+    "If the code has changed, deploy the old code or guard the change with ctx.changed, and retry. If it "
+    "depends on the time, on chance or on outside data, get that through ctx.now(), ctx.random(), ctx.uuid(), "
+    "a step or a checkpoint."
 )
 
 
 @dataclass(slots=True, eq=False)
 class Call:
-    """A `Call` is a checkpoint, write, child run or wait that a step has begun through `ctx`.
+    """A `Call` is a checkpoint, write, called step, child run or wait that a step has begun through `ctx`.
 
     Calls nest. The outermost `Call` stands for the step itself, and has no `outer`.
     """
@@ -61,6 +65,11 @@ class Call:
     emitted: list[Emission] = field(default_factory=list)
     # How many calls have finished directly inside this one.
     finished_inner: int = 0
+    # For a called step: its name and its arguments, as JSON.
+    step: tuple[str, Any] | None = None
+
+    def describe(self) -> str:
+        return _describe_step_call(*self.step) if self.step else f"the {self.kind} {self.name!r}"
 
     @property
     def is_wait(self) -> bool:
@@ -90,26 +99,49 @@ _innermost: ContextVar[Call | None] = ContextVar("call", default=None)
 class CallRecord:
     """A `CallRecord` holds a task's stored `ctx` calls and reads, and checks that a rerun follows them."""
 
-    def __init__(
-        self, state: AttemptState, stored_calls: dict[str, RecordedCall], answers: dict[str, RecordedAnswer]
-    ) -> None:
-        self.stored_calls = stored_calls
-        self.answers = answers
+    def __init__(self, state: AttemptState, stored: Reply) -> None:
+        self.stored_calls: dict[str, RecordedCall] = {}
+        self.answers: dict[str, RecordedAnswer] = {}
+        # How the called steps and concurrent waits have ended, in the order in which they did.
+        self.outcomes: dict[str, RecordedCall] = {}
+        # How much of the task's record the three mappings above have been given.
+        self.known = RecordSize()
         # The name of the last call that the earlier passes stored.
-        self.last_stored = next(reversed(stored_calls), None)
+        self.last_stored: str | None = None
         # The stored calls that this pass must make, and has not made yet.
-        self.expected = {name: stored for name, stored in stored_calls.items() if stored.required}
+        self.expected: OrderedDict[str, RecordedCall] = OrderedDict()
+        # The calls that were cancelled before they were sent, and so are in no record.
+        self.withdrawn: set[str] = set()
+        # The scopes that have been undone in this pass, by name, each with the error that left it.
+        self.undone_scopes: dict[str, BaseException] = {}
         # The names that this pass has used. Each value is a unique object, so `setdefault` finds a reuse.
         self.used: dict[str, object] = {}
         # The name of the step's latest call from its own task or thread, outside any handler or other call.
         self.last_begun = ""
         self._state = state
         self._step = state.claim.task.node.name
-        self.errors = CallErrors(self._step, answers, state.services.config.redactor)
+        self.errors = CallErrors(self._step, self.answers, state.services.config.redactor)
         self._outermost = Call(self)
         # A task or thread that the step started has made a call, so calls may come in any order.
         self._is_concurrent = False
         self._lock = threading.Lock()
+        self.add(stored)
+
+    def add(self, reply: Reply) -> None:
+        """Takes in what the task's record has gained, from this pass or from passes on other workers."""
+        for name, stored in reply.calls.items():
+            self.stored_calls[name], self.last_stored = stored, name
+            if stored.required and name not in self.used:
+                self.expected[name] = stored
+        self.answers.update(reply.answers)
+        self.outcomes.update(reply.outcomes)
+        if reply.size is not None:
+            self.known = max(self.known, reply.size)
+
+    def outcome_of(self, name: str) -> RecordedCall | None:
+        """Returns how the named wait or called step has ended, or None if it has not."""
+        stored = self.outcomes.get(name) or self.stored_calls.get(name)
+        return stored if stored is not None and stored.outcome else None
 
     @property
     def current(self) -> Call:
@@ -119,9 +151,15 @@ class CallRecord:
         return call if call is not None and call.record is self else self._outermost
 
     def handled_error(self) -> BaseException | None:
-        """Returns the error that the step's calling code is handling in an `except` or `finally` block."""
+        """Returns the error that the step's calling code is handling in an `except` or `finally` block.
+
+        An error does not count if every pass is sure to get it too. That is so for a called step's failure,
+        and in a workflow for every error but a checkpoint's.
+        """
         error = calling_task.caller().handling
-        return None if error is self._state.outer_error else error
+        if error is None or error is self._state.outer_error or isinstance(error, StepFailed):
+            return None
+        return None if self._state.is_workflow and not self.errors.is_from_call(error) else error
 
     def is_main_flow(self) -> bool:
         """Returns whether the caller is the task or thread that runs the step's function."""
@@ -171,9 +209,23 @@ class CallRecord:
         with self._lock:
             within.pending[key] = value
 
+    def add_own_answer(self, key: str, value: Any) -> None:
+        """Does what `add_answer` does, for a value that belongs to the step itself and not to any call."""
+        self.add_answer(key, value, self._outermost)
+
+    def take_own_answers(self) -> dict[str, Any]:
+        """Returns the step's unstored values that belong to no call. The caller must have them stored."""
+        with self._lock:
+            taken, self._outermost.pending = self._outermost.pending, {}
+        return taken
+
     def mark_stored(self, call: Call, stored: RecordedCall) -> None:
         """Notes that a `ctx` call has been committed, along with the values that the step read before it."""
         call.stored = self.stored_calls[call.name] = stored
+        self.mark_answers_stored(call)
+
+    def mark_answers_stored(self, call: Call) -> None:
+        """Notes that the values which the step read before a `ctx` call are stored, or are about to be."""
         self.errors.on_call_stored(call.answers, call.handling)
         with self._lock:
             for each in call.outwards():
@@ -192,7 +244,9 @@ class CallRecord:
     def to_forget(self, error: BaseException) -> list[str]:
         """Names the stored `ctx` calls and reads that a retry after `error` must not replay."""
         unstored = {key for call in self.current.outwards() for key in call.pending}
-        return self.errors.to_forget(error, unstored, is_replaying=bool(self.expected))
+        causes = causes_of(error)
+        scopes = [name for name, left in self.undone_scopes.items() if any(left is each for each in causes)]
+        return [*scopes, *self.errors.to_forget(error, unstored, is_replaying=bool(self.expected))]
 
     def check_arguments(self, call: Call, arguments: CallArguments, *, must_match: bool = True) -> None:
         """Fails the step if an earlier execution stored this `ctx` call with other arguments.
@@ -207,16 +261,19 @@ class CallRecord:
         earlier = arguments.load_earlier and arguments.load_earlier()
         if earlier is None or arguments.matches is None or not arguments.matches(earlier):
             before = "other arguments" if earlier is None else _excerpt(earlier)
-            self._fail_differs(f"{call.name!r} with {before}", f"has it with {_excerpt(arguments.current)}")
+            recorded = (
+                _describe_step_call(call.step[0], earlier) if call.step else f"{call.name!r} with {before}"
+            )
+            self.fail_differs(recorded, f"has it with {_excerpt(arguments.current)}")
 
     def check_new_call(self, call: Call) -> None:
         """Fails a rerun step that makes a new `ctx` call before it has replayed the calls it has stored.
 
         Concurrent calls may come in any order, except that none may come before a stored wait that has ended.
         """
-        if not call.is_unordered:
+        if self.expected and not call.is_unordered:
             is_sequential = call.is_main and (call.is_wait or not self._is_concurrent)
-            self._check_nothing_skipped(f"has the {call.kind} {call.name!r}", only_waits=not is_sequential)
+            self._check_nothing_skipped(f"has {call.describe()}", only_waits=not is_sequential)
 
     def check_new_effect(self, what: str) -> None:
         """Fails a rerun step that has a new effect before it has replayed the `ctx` calls it has stored.
@@ -227,9 +284,10 @@ class CallRecord:
         if self.current.outer is None and self.handled_error() is None and self.is_main_flow():
             self._check_nothing_skipped(f"has {what}", only_waits=self._is_concurrent)
 
-    def check_return(self) -> None:
-        """Fails a rerun step that has returned without repeating a `ctx` call that it stored earlier."""
-        self._check_nothing_skipped("returns without it")
+    def check_all_repeated(self, instead: str, line: str) -> None:
+        """Fails a rerun step that has not repeated every `ctx` call it stored. It does `instead` at `line`."""
+        for name, stored in list(self.expected.items()):
+            self.fail_differs(f"{_describe_stored(name, stored)} next", instead, line)
 
     def _check_retried_call(self, call: Call, failure: RecordedAnswer) -> None:
         """Fails a rerun step that retries a failed `ctx` call earlier in its sequence of calls than before.
@@ -240,7 +298,7 @@ class CallRecord:
             before = [
                 name for name in list(self.stored_calls)[: failure.calls_before] if name not in self.used
             ]
-            self._check_nothing_skipped(f"has the {call.kind} {call.name!r}", before)
+            self._check_nothing_skipped(f"has {call.describe()}", before)
 
     def _check_nothing_skipped(
         self, instead: str, names: Iterable[str] | None = None, *, only_waits: bool = False
@@ -253,12 +311,13 @@ class CallRecord:
         for name in list(self.expected) if names is None else names:
             stored = self.expected.get(name)
             if stored is not None and (stored.outcome or not only_waits):
-                self._fail_differs(f"the {stored.kind} {name!r} next", instead)
+                self.fail_differs(f"{_describe_stored(name, stored)} next", instead)
 
     def _new_call(self, name: str, kind: str) -> Call:
         if self.used.setdefault(name, unique := object()) is not unique:
-            how = "give each wait its own name=" if kind == "signal" else "number it"
-            raise misuse(f"Step {self._step!r} uses the name {name!r} twice in one pass. In a loop, {how}.")
+            raise misuse(
+                f"Step {self._step!r} uses the name {name!r} twice in one pass. In a loop, number it."
+            )
         outer = self.current
         call = Call(self, outer, name, kind, self.stored_calls.get(name), self.is_main_flow())
         if call.stored is not None and call.stored.kind != kind:
@@ -284,15 +343,27 @@ class CallRecord:
                 "cannot be raised again. Import that class at the top of the step's module, and retry."
             )
 
-    def _fail_differs(self, recorded: str, instead: str) -> NoReturn:
+    def fail_differs(self, recorded: str, instead: str, line: str = "") -> NoReturn:
+        """Fails a rerun step whose record has `recorded` where this pass does `instead`."""
+        what, line = "Workflow" if self._state.is_workflow else "Step", line or calling_task.user_line()
         self._fail(
-            f"Step {self._step!r} differs from its earlier pass. The record has {recorded}, but this pass "
-            f"{instead}. {_ADVICE}"
+            f"{what} {self._step!r} differs from its earlier pass. The record has {recorded}, but this pass "
+            f"{instead}{f' ({line})' if line else ''}. {_ADVICE}"
         )
 
     def _fail(self, problem: str) -> NoReturn:
         self._state.fatal_error = StoredDataMismatch(problem)
         raise self._state.fatal_error
+
+
+def _describe_stored(name: str, stored: RecordedCall) -> str:
+    if type(call := stored.value) is CallState:
+        return _describe_step_call(call.own.node.plan.name, call.arguments)
+    return f"the {stored.kind} {name!r}"
+
+
+def _describe_step_call(step: str, arguments: Any) -> str:
+    return f"a call of step {step!r}" + (f" with {_excerpt(arguments)}" if arguments else "")
 
 
 def _excerpt(value: Any) -> str:

@@ -2,19 +2,21 @@
 
 import asyncio
 import dis
-import gc
+import inspect
 import sys
 from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
-from itertools import pairwise
-from types import CodeType, CoroutineType, MethodType
+from traceback import walk_tb
+from types import FrameType
 from typing import Any, NamedTuple, TypeVar
 
 from orchestrator import current_attempt
 from orchestrator.async_wrappers import current_task, task_or_thread
-from orchestrator.worker.event_loop import GuardedCoroutine
 
 T = TypeVar("T")
+
+_LIBRARY_PACKAGES = "orchestrator", "asyncio", "concurrent", "contextlib", "sqlalchemy", "threading"
 
 
 class CallOrigin(NamedTuple):
@@ -22,6 +24,8 @@ class CallOrigin(NamedTuple):
 
     flow: object
     handling: BaseException | None
+    # Where the call is in the user's code. It is noted only while the function is being replayed.
+    line: str = ""
 
 
 class _HelperTask(NamedTuple):
@@ -93,32 +97,43 @@ def is_in_finally(error: BaseException) -> bool:
     return sum((each.opname, each.positions) == (now.opname, now.positions) for each in instructions) > 1
 
 
-def is_under_asyncio_timeout(flow: object, main_flow: object) -> bool:
-    """Returns whether the asyncio task `flow` is inside `asyncio.timeout` or `asyncio.wait_for`.
-
-    asyncio keeps no list of a task's timeouts, so this searches the objects that its coroutines refer to.
-    """
-    if any(each.when() is not None for _, held in _await_chain(flow) for each in _entered_timeouts(held)):
-        return True
-    # Before Python 3.12, `wait_for` runs its argument in another task.
-    chain = _await_chain(main_flow)
-    return any(each is flow for code, held in chain if code is asyncio.wait_for.__code__ for each in held)
-
-
-def _entered_timeouts(held: list[Any]) -> Iterator[asyncio.Timeout]:
-    """Yields the timeouts that a coroutine has entered, given the objects that the coroutine refers to."""
-    # `async with` keeps the bound `__aexit__`, or from Python 3.14 on the function and then its object.
-    for each, following in pairwise([*held, None]):
-        function, owner = (each.__func__, each.__self__) if type(each) is MethodType else (each, following)
-        if function is asyncio.Timeout.__aexit__ and type(owner) is asyncio.Timeout:
-            yield owner
+def user_line() -> str:
+    """Returns the file and the line of the user's code that is calling `ctx`, or "" if that is unknown."""
+    if (helper := _helper.get()) and helper.awaited_by.line:
+        return helper.awaited_by.line
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if _is_users(frame):
+            return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+        frame = frame.f_back
+    return ""
 
 
-def _await_chain(flow: object) -> Iterator[tuple[CodeType, list[Any]]]:
-    """Yields the code of each suspended coroutine of a task, with the objects that it refers to."""
-    awaited: object = flow.get_coro() if isinstance(flow, asyncio.Task) else None
-    if isinstance(awaited, GuardedCoroutine):
-        awaited = awaited.inner
-    while isinstance(awaited, CoroutineType):
-        yield awaited.cr_code, gc.get_referents(awaited)
-        awaited = awaited.cr_await
+def last_user_line(error: BaseException) -> str:
+    """Returns the file and the line of the user's code at which an error was raised, or "" if there is none."""
+    lines = [
+        f"{frame.f_code.co_filename}:{line}"
+        for frame, line in walk_tb(error.__traceback__)
+        if _is_users(frame)
+    ]
+    return lines[-1] if lines else ""
+
+
+def first_line_of(fn: Callable[..., Any]) -> str:
+    """Returns the file and the line at which a user's function begins, or "" if that is unknown."""
+    code = getattr(inspect.unwrap(fn), "__code__", None)
+    return f"{code.co_filename}:{code.co_firstlineno}" if code else ""
+
+
+def _is_users(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).partition(".")[0] not in _LIBRARY_PACKAGES
+
+
+@contextmanager
+def on_behalf_of(origin: CallOrigin) -> Iterator[None]:
+    """Makes `caller` describe `origin`, in code that the running asyncio task runs in a greenlet or awaits."""
+    token = _helper.set(_HelperTask(asyncio.current_task(), origin, current_attempt.current.get()))
+    try:
+        yield
+    finally:
+        _helper.reset(token)

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
-from orchestrator.async_wrappers import current_task
+from orchestrator.async_wrappers import current_task, is_on_event_loop, off_event_loop
 from orchestrator.backoff import Backoff, retry
 from orchestrator.clock import steady
 from orchestrator.current_attempt import ArgumentsOf, NestedRequest
@@ -20,7 +20,7 @@ from orchestrator.limits import check_name
 from orchestrator.queries.runs import claim_is_current
 from orchestrator.rules.checkpoints import StoreCheckpoint
 from orchestrator.rules.seeds_and_hashes import digest
-from orchestrator.rules.state import FORWARD_ROLES, RecordedCall
+from orchestrator.rules.state import RecordedCall
 from orchestrator.rules.state_machine import CallCommand
 from orchestrator.rules.tasks import require_may_begin_work
 from orchestrator.store.database import LOCK_WAIT_S
@@ -29,6 +29,7 @@ from orchestrator.worker.context.call_names import CallNames
 from orchestrator.worker.context.call_record import Call, CallRecord
 from orchestrator.worker.context.control_flow_exceptions import Suspended, misuse, validating
 from orchestrator.worker.context.state import AttemptState
+from orchestrator.worker.context.suspension import Suspension
 
 T = TypeVar("T")
 
@@ -49,10 +50,13 @@ class StepCalls:
         self.state = state
         self.record = record
         self.names = CallNames(record)
+        self.suspension = Suspension(state, record)
 
     @contextmanager
     def open(self, name: str, kind: str) -> Iterator[Call]:
         """Begins the named `ctx` call and yields it. Its `stored` has any outcome that is already stored."""
+        if kind in ("checkpoint", "child") and current_task() is None:
+            self.suspension.confirm()
         self.require_pass_active(name)
         with validating():
             check_name(name, "The name of a checkpoint, child or wait")
@@ -92,7 +96,7 @@ class StepCalls:
         if state.has_reported or record.current.in_transaction:
             yield None
             return
-        with self.names.numbered_by_arguments(stem, arguments) as (name, must_match):
+        with self.names.numbered_by_arguments(stem, arguments) as (name, must_match, _):
             request = NestedRequest(digest(claim.idempotency_key, name), claim.state.created_us)
             if in_session:
                 if state.wait is not None:
@@ -141,26 +145,28 @@ class StepCalls:
         if self.record.current.in_transaction:
             raise misuse(f"{name!r} is asked for inside a transaction, which can only use its session.")
 
-    def require_effects_allowed(self, method: str) -> None:
+    def require_effects_allowed(self, action: str) -> None:
         """Raises if the task must have no side effects, because no compensation would reverse them.
 
         That applies to a fallback, and to a task that evaluates a step's `when`, `each`, `key` or `affinity`.
         """
         if self.state.claim.task.role in ("prepare", "fallback"):
-            raise misuse(f"A preparation and a fallback are never undone, so they cannot use ctx.{method}.")
+            raise misuse(f"A preparation and a fallback are never undone, so they cannot {action}.")
 
     def require_not_cancelled(self) -> None:
         """Raises `LeaseLost` if the claim is lost, or if the run's undo forbids the task to begin new work.
 
         This asks the database, because the worker learns of a cancel only at its next poll.
         """
+        self.suspension.confirm()
         claim, database = self.state.claim, self.state.services.config.engine.database
         is_current = partial(
             claim_is_current,
             stream=claim.stream,
             task=claim.task.id,
             fence=claim.fence,
-            stops=claim.task.role in FORWARD_ROLES,
+            stops=claim.task.purpose == "forward",
+            has_timeout=claim.task.action.timeout is not None and claim.task.call is None,
         )
         if not _retry_while_unreachable(partial(database.read, is_current)):
             self.commit(self._check_not_cancelled)
@@ -208,6 +214,9 @@ class StepCalls:
 
     def commit(self, work: Callable[[Transaction], T]) -> T:
         """Runs `work` in a transaction and returns its value, retrying while PostgreSQL restarts."""
+        if is_on_event_loop():
+            return off_event_loop(partial(self.commit, work))
+        self.suspension.confirm()
         engine, may_run_again = self.state.services.config.engine, self.state.claim.may_run_again
         try_once = partial(engine.commit, work, lock_wait_s=0)
         with self.cancel_on_lease_loss():

@@ -22,6 +22,7 @@ from orchestrator.saga import codec_metadata
 from orchestrator.saga.codec import Codec, codec_of, encode_plain_json
 from orchestrator.saga.user_functions import Function, is_async
 from orchestrator.worker.context import calling_task
+from orchestrator.worker.context.async_outcomes import AsyncOutcomes
 from orchestrator.worker.context.call_record import Call
 from orchestrator.worker.context.calls import StepCalls
 from orchestrator.worker.context.control_flow_exceptions import decode_stored, misuse, unretryable, validating
@@ -31,7 +32,8 @@ from orchestrator.worker.context.error_replay import CutShort
 class StepCheckpoints:
     """A `StepCheckpoints` stores the values that a step computes, and returns them when the step reruns."""
 
-    def __init__(self, calls: StepCalls) -> None:
+    def __init__(self, calls: StepCalls, async_outcomes: Callable[[], AsyncOutcomes]) -> None:
+        self._async_outcomes = async_outcomes
         self._calls, self._state, self._record = calls, calls.state, calls.record
         self._config = calls.state.services.config
 
@@ -69,19 +71,25 @@ class StepCheckpoints:
         The value of `fn` is awaited if it is awaitable.
         """
         try:
-            return await self._calls.run_shielded(partial(self._acheckpoint, name, fn, value_type))
+            value = await self._calls.run_shielded(partial(self._acheckpoint, name, fn, value_type))
         except CutShort as error:
             if not self._record.is_main_flow():
                 # The code that cancelled this task in the earlier pass is about to cancel it again.
                 await asyncio.sleep(error.after_s + 1)
             raise
+        if not self._record.is_main_flow() and self._state.wait is None and not self._state.has_reported:
+            # Concurrent checkpoints return in the same order in every pass.
+            await self._async_outcomes().outcome(
+                Call(self._record, name=name, kind="checkpoint", is_main=False)
+            )
+        return value
 
     def transaction(self, name: str, fn: Callable[[Session], Any], value_type: Any) -> Any:
         """Calls `fn(session)` once, and commits its database writes together with a checkpoint of its value.
 
         If the checkpoint `name` is already stored, this returns the stored value without calling `fn`.
         """
-        self._calls.require_effects_allowed("transaction")
+        self._calls.require_effects_allowed("use ctx.transaction")
         if is_async(fn):
             raise misuse(
                 f"Transaction {name!r} must have a plain function. `atransaction` runs it in a thread."

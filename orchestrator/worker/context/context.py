@@ -1,11 +1,14 @@
 """This module defines the object that a step receives as `ctx`. `protocol.py` documents it for users."""
 
 import math
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+import os
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
 from contextlib import AbstractContextManager
 from datetime import datetime
+from functools import partial
 from types import MappingProxyType
-from typing import Any, Generic, TypeVar
+from typing import Any, Concatenate, Generic, NoReturn, ParamSpec, TypeVar
+from uuid import UUID
 
 from pydantic_core import to_json
 from sqlmodel import Session
@@ -18,25 +21,38 @@ from orchestrator.coordination.markers.api import Markers
 from orchestrator.current_attempt import ArgumentsOf, NestedRequest
 from orchestrator.durations import Duration, to_datetime
 from orchestrator.errors import short_repr
+from orchestrator.saga.entity import Entity, Key
 from orchestrator.saga.fact import Fact
 from orchestrator.saga.saga import Saga
 from orchestrator.saga.step import Step, name_of
-from orchestrator.worker.context import results
+from orchestrator.scheduling.exchanges import RecordSize, Reply, reply_for
+from orchestrator.worker.context import calling_task, results
+from orchestrator.worker.context.async_outcomes import AsyncOutcomes
 from orchestrator.worker.context.call_record import CallRecord
 from orchestrator.worker.context.calls import StepCalls
 from orchestrator.worker.context.checkpoints import StepCheckpoints
 from orchestrator.worker.context.children import StepChildren
 from orchestrator.worker.context.control_flow_exceptions import misuse, raise_undecodable
 from orchestrator.worker.context.coordination import StepCoordination
-from orchestrator.worker.context.protocol import Child
+from orchestrator.worker.context.entities import EntityInRun
+from orchestrator.worker.context.handle_waits import Handle, HandleWaits
+from orchestrator.worker.context.protocol import Child, Selected
+from orchestrator.worker.context.run_updates import RunUpdates
+from orchestrator.worker.context.scopes import Scope
 from orchestrator.worker.context.state import AttemptState
+from orchestrator.worker.context.step_calls import StepCaller
 from orchestrator.worker.context.throttles import StepThrottles
 from orchestrator.worker.context.waits import StepWaits
+from orchestrator.worker.failure_conversion import failure_of
+from orchestrator.worker.task_activity import TaskActivity
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 _INPUT = "The run's stored input"
 _NOT_DECODED: Any = object()
+_EMPTY_RECORD = Reply({}, {}, {}, None)
+_RANDOM_BITS = 53
 
 
 class LazyPart(Generic[T]):
@@ -55,6 +71,17 @@ class LazyPart(Generic[T]):
         return part
 
 
+def _awaitable_wait(
+    method: Callable[Concatenate["AttemptContext", P], T],
+) -> Callable[Concatenate["AttemptContext", P], Coroutine[Any, Any, T]]:
+    """Returns the async counterpart of a method that waits. Any number of those may wait at once."""
+
+    def counterpart(ctx: "AttemptContext", /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, T]:
+        return ctx._awaited(partial(method, ctx, *args, **kwargs))
+
+    return counterpart
+
+
 class AttemptContext:
     """An `AttemptContext` is the `ctx` of one attempt. It delegates each operation to a helper.
 
@@ -65,25 +92,38 @@ class AttemptContext:
     _input = _NOT_DECODED
     # The calls and reads that earlier executions of the task have stored, if there are any.
     _earlier_passes: CallRecord | None = None
+    # The labels that this pass has set so far.
+    _own_labels: Mapping[str, str] = MappingProxyType({})
 
     def __init__(self, state: AttemptState) -> None:
         self._state = state
         task = state.claim.task
         # These are copied now, just after the claim's commit, while the task holds only committed data.
         if task.calls or task.answers:
-            self._earlier_passes = CallRecord(state, dict(task.calls or {}), dict(task.answers or {}))
+            self._earlier_passes = CallRecord(state, reply_for(task, RecordSize()))
 
     @LazyPart
     def _record(self) -> CallRecord:
-        return self._earlier_passes or CallRecord(self._state, {}, {})
+        return self._earlier_passes or CallRecord(self._state, _EMPTY_RECORD)
 
     @LazyPart
     def _calls(self) -> StepCalls:
         return StepCalls(self._state, self._record)
 
     @LazyPart
+    def _activity(self) -> TaskActivity:
+        return TaskActivity()
+
+    @LazyPart
+    def _async(self) -> AsyncOutcomes:
+        return AsyncOutcomes(self._calls, self._activity)
+
+    def _async_outcomes(self) -> AsyncOutcomes:
+        return self._async
+
+    @LazyPart
     def _checkpoints(self) -> StepCheckpoints:
-        return StepCheckpoints(self._calls)
+        return StepCheckpoints(self._calls, self._async_outcomes)
 
     @LazyPart
     def _throttles(self) -> StepThrottles:
@@ -91,15 +131,34 @@ class AttemptContext:
 
     @LazyPart
     def _waits(self) -> StepWaits:
-        return StepWaits(self._calls)
+        return StepWaits(self._calls, self._async_outcomes)
+
+    @LazyPart
+    def _step_calls(self) -> StepCaller:
+        return StepCaller(self, self._calls, self._async_outcomes)
 
     @LazyPart
     def _children(self) -> StepChildren:
-        return StepChildren(self._calls, self._waits)
+        return StepChildren(self._calls)
+
+    @LazyPart
+    def _handles(self) -> HandleWaits:
+        return HandleWaits(self._calls, self._waits, self._step_calls, self._children)
+
+    @LazyPart
+    def _updates(self) -> RunUpdates:
+        return RunUpdates(self._calls)
 
     @LazyPart
     def _coordination(self) -> StepCoordination:
         return StepCoordination(self._calls, self._waits)
+
+    def _awaited(self, wait: Callable[[], T]) -> Coroutine[Any, Any, T]:
+        """Returns a coroutine that runs a blocking wait method on the event loop."""
+        return self._await(wait, calling_task.user_line() if self._record.expected else "")
+
+    async def _await(self, wait: Callable[[], T], line: str) -> T:
+        return await self._async.run(wait, calling_task.caller()._replace(line=line))
 
     # The run and the task
 
@@ -130,7 +189,7 @@ class AttemptContext:
 
     @property
     def step(self) -> str:
-        return self._state.claim.task.node.name
+        return self._state.claim.task.node.plan.name
 
     @property
     def role(self) -> str:
@@ -141,8 +200,14 @@ class AttemptContext:
         return self._state.claim.state.id
 
     @property
+    def root_id(self) -> str:
+        run = self._state.claim.state
+        return run.id if run.lineage is None else run.lineage.root
+
+    @property
     def labels(self) -> Mapping[str, str]:
-        return MappingProxyType(self._state.claim.state.labels)
+        # Labels that other tasks set meanwhile are left out, so that every pass sees the same.
+        return MappingProxyType({**self._state.claim.task.labels, **self._own_labels})
 
     @property
     def fence(self) -> int:
@@ -175,6 +240,39 @@ class AttemptContext:
 
     def now(self) -> datetime:
         return to_datetime(self._calls.answer("now", self._state.services.config.engine.database.now_us))
+
+    def uuid(self) -> UUID:
+        return UUID(self._calls.answer("uuid", lambda: os.urandom(16).hex()), version=4)
+
+    def random(self) -> float:
+        bits = self._calls.answer("random", lambda: int.from_bytes(os.urandom(8)) >> 64 - _RANDOM_BITS)
+        return bits / (1 << _RANDOM_BITS)
+
+    def changed(self, name: str) -> bool:
+        return self._updates.changed(name)
+
+    def set_labels(self, **labels: str | float | datetime) -> None:
+        self._own_labels = {**self._own_labels, **self._updates.set_labels(labels)}
+
+    def publish(self, name: str, value: Any) -> None:
+        self._updates.publish(name, value)
+
+    def commit(self) -> None:
+        self._updates.commit()
+
+    def continue_as_new(self, input: Any = None) -> NoReturn:
+        self._updates.continue_as_new(input)
+
+    def scope(self) -> Scope:
+        redactor = self._state.services.config.redactor
+        return Scope(self._calls, self._waits, self._awaited, partial(failure_of, redactor=redactor))
+
+    def entity(self, entity: Entity[Any] | str, key: Key) -> EntityInRun[Any]:
+        return EntityInRun(self._calls, self._waits, self._coordination.requester, self._awaited, entity, key)
+
+    aset_labels = awaitable(set_labels)
+    apublish = awaitable(publish)
+    acommit = awaitable(commit)
 
     def progress(self, done: float, total: float | None = None) -> None:
         for number in (done, 0 if total is None else total):
@@ -218,23 +316,33 @@ class AttemptContext:
     async def athrottle(self, name: str, rate: str | float, cost: float = 1) -> None:
         await self._throttles.athrottle(name, rate, cost)
 
-    def sleep(self, name: str, duration: Duration) -> None:
-        self._waits.wait(name, "sleep", duration)
+    def sleep(self, name: str | Duration | None = None, duration: Duration | None = None) -> None:
+        self._waits.sleep(name, duration)
+
+    def sleep_until(self, when: datetime, name: str | None = None) -> None:
+        self._waits.sleep_until(when, name)
 
     def wait_for(
         self, signal: str, timeout: Duration | None = None, name: str | None = None, type: Any = None
     ) -> Any:
         return self._waits.wait_for_signal(signal, timeout, name, type)
 
-    asleep = awaitable(sleep)
-    await_for = awaitable(wait_for)
+    def select(
+        self, *sources: str | Handle, timeout: Duration | None = None, types: Mapping[str, Any] | None = None
+    ) -> Selected:
+        return self._handles.select(sources, timeout, types or {})
+
+    asleep = _awaitable_wait(sleep)
+    asleep_until = _awaitable_wait(sleep_until)
+    await_for = _awaitable_wait(wait_for)
+    aselect = _awaitable_wait(select)
 
     # Child runs
 
     def spawn(
         self,
-        name: str,
-        saga: Saga | str,
+        name: str | Saga,
+        saga: Any = None,
         input: Any = None,
         after: Iterable[Child] | Child = (),
         *,
@@ -242,19 +350,26 @@ class AttemptContext:
     ) -> Child:
         return self._children.spawn(name, saga, input, after, detach=detach)
 
-    def gather(self, handles: Iterable[Child], timeout: Duration | None = None) -> list[Any]:
-        return self._children.gather(handles, timeout)
+    def gather(self, handles: Iterable[Handle], timeout: Duration | None = None) -> list[Any]:
+        return self._handles.gather(handles, timeout)
 
-    def first(self, handles: Iterable[Child], timeout: Duration | None = None) -> Any:
-        return self._children.first(handles, timeout)
+    def first(self, handles: Iterable[Handle], timeout: Duration | None = None) -> Any:
+        return self._handles.first(handles, timeout)
 
-    def call(self, name: str, saga: Saga | str, input: Any = None, timeout: Duration | None = None) -> Any:
-        return self._children.call(name, saga, input, timeout)
+    def call(
+        self, name: str | Saga, saga: Any = None, input: Any = None, timeout: Duration | None = None
+    ) -> Any:
+        self._waits.refuse_concurrent_wait(name.name if isinstance(name, Saga) else name)
+        return self.gather([self.spawn(name, saga, input)], timeout)[0]
 
     aspawn = awaitable(spawn)
-    agather = awaitable(gather)
-    afirst = awaitable(first)
-    acall = awaitable(call)
+    agather = _awaitable_wait(gather)
+    afirst = _awaitable_wait(first)
+
+    async def acall(
+        self, name: str | Saga, saga: Any = None, input: Any = None, timeout: Duration | None = None
+    ) -> Any:
+        return (await self.agather([await self.aspawn(name, saga, input)], timeout))[0]
 
     # Facts, markers and decisions
 
@@ -284,8 +399,8 @@ class AttemptContext:
     def decision(self, id: str | Decision, timeout: Duration | None = None) -> DecisionStatus:
         return self._coordination.wait_for_decision(id, timeout)
 
-    await_for_fact = awaitable(wait_for_fact)
-    adecision = awaitable(decision)
+    await_for_fact = _awaitable_wait(wait_for_fact)
+    adecision = _awaitable_wait(decision)
 
     # The `CurrentAttempt` protocol
 
@@ -294,6 +409,9 @@ class AttemptContext:
 
     async def _run_shielded(self, work: Callable[[], Awaitable[T]]) -> T:
         return await self._calls.run_shielded(work)
+
+    def _remembered(self, stem: str, get: Callable[[], T]) -> T:
+        return self._calls.answer(stem, get)
 
     def _nested_request(
         self, stem: str, arguments: Any, arguments_of: ArgumentsOf, *, in_session: bool

@@ -26,6 +26,10 @@ class Suspended(BaseException):
     """
 
 
+class Continued(BaseException):
+    """This exception exits a workflow's function when it calls `ctx.continue_as_new`."""
+
+
 class StoredDataMismatch(BaseException):
     """This exception says that a run's stored data no longer fits the code, so an operator must step in."""
 
@@ -64,8 +68,14 @@ def caused_by_wait(name: str) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        setattr(unretryable(error), _WAIT, name)
+        blame_wait(error, name)
         raise
+
+
+def blame_wait(error: E, name: str) -> E:
+    """Does to one error what `caused_by_wait` does to the errors of a block, and returns the error."""
+    setattr(unretryable(error), _WAIT, name)
+    return error
 
 
 def causing_wait(error: BaseException | None) -> str | None:

@@ -63,10 +63,10 @@ class StepCoordination:
 
     def __init__(self, calls: StepCalls, waits: StepWaits) -> None:
         self._calls, self._waits = calls, waits
-        self._requester = StepRequester(calls)
-        self.facts = Facts(self._requester)
-        self.markers = Markers(self._requester)
-        self.decisions = Decisions(self._requester)
+        self.requester = StepRequester(calls)
+        self.facts = Facts(self.requester)
+        self.markers = Markers(self.requester)
+        self.decisions = Decisions(self.requester)
 
     def expect(self, versions: Mapping[str, int]) -> None:
         """Has the task's result accepted only if these shared facts (values) still have these versions."""
@@ -82,14 +82,15 @@ class StepCoordination:
         """
         with validating():
             key, after_version = arguments.key(key), check_int(after_version, "after_version", 0, MAX_COUNT)
-        with self._calls.names.numbered(f"fact {shorten(key)}", name) as name:
+        given = None if name is None else self._waits.name_for(name)
+        with self._calls.names.numbered(f"fact {shorten(key)}", given) as name:
             wait = self._waits.wait(name, "fact", timeout, topic=key, after_version=after_version)
         with caused_by_wait(name):
             if wait.outcome == "timed_out":
                 raise TimeoutError(f"Fact {key!r} did not pass version {after_version} in time.")
-        stored = self._requester.read(partial(at_versions, versions={key: wait.value}))[key]
+        stored = self.requester.read(partial(at_versions, versions={key: wait.value}))[key]
         with caused_by_wait(name):
-            return self._requester.decode(stored)
+            return self.requester.decode(stored)
 
     def wait_for_decision(self, id: str | Decision, timeout: Duration | None) -> DecisionStatus:
         """Waits until a vote, consensus or auction has an outcome, and returns its status."""
@@ -113,7 +114,7 @@ class StepCoordination:
         Returns None if an auction's winner has given up the award meanwhile. The outcome is read when the
         step resumes, so an override made after the wait ended takes effect.
         """
-        decision = Decision(self._requester, decision_id)
+        decision = Decision(self.requester, decision_id)
         # Event format 1 stored the version that the step had read as a checkpoint with this name.
         if stored := self._calls.record.stored_calls.get(name):
             return decision._status_at(stored.value) if stored.value else None
@@ -202,7 +203,7 @@ class StepRequester(Requester):
         if (written := self._take_format_1_put(values, by_content)) is not None:
             return written
         try:
-            with self._names.numbered_by_arguments(stem, values) as (name, must_match):
+            with self._names.numbered_by_arguments(stem, values) as (name, must_match, _):
                 return self._write_once(name, attempt, values, must_match=must_match)
         except Conflict as conflict:
             # A replayed conflict has only the versions of its facts.
@@ -343,7 +344,7 @@ class StepRequester(Requester):
     def _require_allowed(self, has_effect: bool) -> None:
         self._calls.require_pass_active("ctx.facts, ctx.markers or ctx.decisions")
         if has_effect:
-            self._calls.require_effects_allowed("facts, ctx.markers or ctx.decisions to write")
+            self._calls.require_effects_allowed("use ctx.facts, ctx.markers or ctx.decisions to write")
 
     def _checked_origin(self, transaction: Transaction, *, is_new: bool) -> Origin:
         """Checks that the attempt still holds its claim, and returns the worker, run and step of a write.
@@ -359,4 +360,4 @@ class StepRequester(Requester):
         )
         source = (transaction.peek(stream.root) or stream).state.source
         depth = source.depth if source else 0
-        return Origin(self.actor, stream.state.id, task.node.name, task.id, depth, task.role == "hook")
+        return Origin(self.actor, stream.state.id, task.node.name, task.id, depth, task.purpose == "hook")

@@ -80,6 +80,11 @@ class CallErrors:
         """
         return stored_errors.is_quoted(self._redacted_texts, arguments)
 
+    def is_from_call(self, error: BaseException) -> bool:
+        """Returns whether a `ctx` call, such as a checkpoint, has raised this error or one that led to it."""
+        raised = list(self._raised.values())
+        return bool(raised) and any(cause is each for cause in causes_of(error) for each in raised)
+
     def on_call_failed(self, name: str, key: str, error: BaseException) -> None:
         with self._lock:
             self._raised[key], self._failure_counts[name] = error, self._failure_counts.get(name, 0) + 1

@@ -4,7 +4,8 @@ import builtins
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, Protocol, overload
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol, overload
+from uuid import UUID
 
 from typing_extensions import TypeVar
 
@@ -18,9 +19,13 @@ if TYPE_CHECKING:
     from orchestrator.coordination.decisions.status import DecisionStatus
     from orchestrator.coordination.facts.api import Facts
     from orchestrator.coordination.markers.api import Markers
+    from orchestrator.saga.called_step import Call
+    from orchestrator.saga.entity import Entity, Key
     from orchestrator.saga.fact import Fact
     from orchestrator.saga.saga import Saga
     from orchestrator.saga.step import Step
+    from orchestrator.worker.context.entities import EntityInRun
+    from orchestrator.worker.context.scopes import Scope
 
 T = TypeVar("T")
 Input = TypeVar("Input", covariant=True, default=Any)
@@ -39,15 +44,37 @@ class Child:
     name: str
 
 
+class Selected:
+    """A `Selected` is what `ctx.select` returns. `source` is the signal's name or the handle that ended first.
+
+    `failed` says whether that was a call or a child run that failed.
+    """
+
+    __slots__ = ("_value", "failed", "source")
+
+    def __init__(self, source: Any, value: Callable[[], Any], *, failed: bool = False) -> None:
+        self.source = source
+        self.failed = failed
+        self._value = value
+
+    def __repr__(self) -> str:
+        return f"Selected({self.source!r}, failed={self.failed})"
+
+    @property
+    def value(self) -> Any:
+        """The signal's payload or the handle's result. Raises `StepFailed` or `RunFailed` if it has failed."""
+        return self._value()
+
+
 class Context(Protocol[Input, Deps]):
-    """A `Context` is the `ctx` that a step receives. It gives access to the run and to durable operations.
+    """A `Context` is the `ctx` that a workflow or a step receives. It gives access to the run.
 
-    A step runs again from its first line after each wait, retry or crash, and each such execution is called a
-    pass. Checkpoints, child runs and waits are stored under their names, so a later pass gets their outcomes
-    without repeating them. Use each name only once in a pass. Values that the step reads through `ctx` are
-    stored with the next such call, so later passes see the same values.
+    A function may run again from its first line after a wait, a retry or a crash, and each such execution is
+    called a pass. Its calls of steps, checkpoints, child runs and waits are stored, so a later pass gets their
+    outcomes without repeating them. Values that it reads through `ctx` are stored with the next such call, so
+    later passes see the same values. Use a checkpoint's or a child's name only once in a pass.
 
-    A wait frees the worker by raising a `BaseException`. Do not catch that exception.
+    A wait may free the worker by raising a `BaseException`. Do not catch that exception.
     """
 
     @property
@@ -73,12 +100,16 @@ class Context(Protocol[Input, Deps]):
         """The id of the run that this task belongs to."""
 
     @property
+    def root_id(self) -> str:
+        """The id of the run at the top of this run's tree, which is `run_id` unless this is a child run."""
+
+    @property
     def saga(self) -> str:
         """The name of the run's saga."""
 
     @property
     def step(self) -> str:
-        """The name of the step or hook that is running."""
+        """The name of the workflow, step or hook that is running."""
 
     @property
     def role(self) -> str:
@@ -94,7 +125,7 @@ class Context(Protocol[Input, Deps]):
 
     @property
     def labels(self) -> Mapping[str, str]:
-        """The labels that the run was started with."""
+        """The labels that the run had when this task was created, with those that the task has set since."""
 
     @property
     def worker(self) -> str:
@@ -160,6 +191,42 @@ class Context(Protocol[Input, Deps]):
     def now(self) -> datetime:
         """Returns the current time in UTC. When the step runs again, this call returns the same time."""
 
+    def uuid(self) -> UUID:
+        """Returns a random UUID. When the function runs again, this call returns the same one."""
+
+    def random(self) -> float:
+        """Returns a random number from 0 up to 1. When the function runs again, this call returns the same."""
+
+    def changed(self, name: str) -> bool:
+        """Returns whether this run takes the new path of a change to the code, which `name` identifies.
+
+        It is False only for a run that had already got past this point before the change was deployed.
+        """
+
+    def set_labels(self, **labels: str | float | datetime) -> None:
+        """Adds labels to the run, or replaces their values, so that `Orchestrator.runs` finds it by them."""
+
+    def publish(self, name: str, value: Any) -> None:
+        """Publishes a value, such as a status for a web page, which `Run.published` reads or waits for."""
+
+    def commit(self) -> None:
+        """Makes final the steps and child runs that have completed. A later undo covers only what follows."""
+
+    def scope(self) -> "Scope":
+        """Returns a context manager that undoes what its block has started, if an exception leaves the block.
+
+        The exception goes on once the undo has ended. In an async function, use `async with`.
+        """
+
+    def continue_as_new(self, input: Any = None) -> NoReturn:
+        """Starts the workflow again under the same run id, with this input and a short history.
+
+        It commits, and keeps the run's labels, published values and unconsumed signals.
+        """
+
+    def entity(self, entity: "Entity[T] | str", key: "Key") -> "EntityInRun[T]":
+        """Returns a handle on an entity, whose calls are made only once however often the function runs."""
+
     def progress(self, done: float, total: float | None = None) -> None:
         """Reports how far the step has got, for display in the run's status.
 
@@ -191,6 +258,7 @@ class Context(Protocol[Input, Deps]):
         The writes are committed together with a checkpoint that stores the value of `fn` under `name`.
         """
 
+    @overload
     def spawn(
         self,
         name: str,
@@ -199,14 +267,38 @@ class Context(Protocol[Input, Deps]):
         after: Iterable[Child] | Child = (),
         *,
         detach: bool = False,
-    ) -> Child:
+    ) -> Child: ...
+    @overload
+    def spawn(
+        self, saga: "Saga", input: Any = None, /, *, after: Iterable[Child] | Child = (), detach: bool = False
+    ) -> Child: ...
+    def spawn(self, *args: Any, **kwargs: Any) -> Child:
         """Starts a child run and returns its handle. The child begins once those in `after` have completed.
 
-        With `detach=True`, this run neither waits for the child nor undoes it.
+        With `detach=True`, this run neither waits for the child nor undoes it. The name is optional.
         """
 
-    def sleep(self, name: str, duration: Duration) -> None:
+    @overload
+    def sleep(self, duration: Duration) -> None: ...
+    @overload
+    def sleep(self, name: str, duration: Duration) -> None: ...
+    def sleep(self, *args: Any, **kwargs: Any) -> None:
         """Waits for `duration` without occupying a worker. A negative duration counts as zero."""
+
+    def sleep_until(self, when: datetime, name: str | None = None) -> None:
+        """Waits until `when`, which needs a time zone, without occupying a worker."""
+
+    def select(
+        self,
+        *sources: "str | Call[Any] | Child",
+        timeout: Duration | None = None,
+        types: Mapping[str, Any] | None = None,
+    ) -> Selected:
+        """Waits for the first of several signals, given by name, and handles to end, and says which that was.
+
+        The others stay as they are. `types` gives the types of the signals' payloads, by name. Raises
+        `TimeoutError` if none ends within `timeout`.
+        """
 
     @overload
     def wait_for(
@@ -221,8 +313,7 @@ class Context(Protocol[Input, Deps]):
     ) -> Any:
         """Waits for a signal with this name, and returns the payload of the oldest one not yet consumed.
 
-        Raises `TimeoutError` if none arrives within `timeout`. To wait for the same signal more than once in
-        a step, give each wait its own `name`.
+        Raises `TimeoutError` if none arrives within `timeout`.
         """
 
     def wait_for_fact(
@@ -240,19 +331,25 @@ class Context(Protocol[Input, Deps]):
         outcome, nobody can override it. Raises `TimeoutError` if there is no outcome within `timeout`.
         """
 
-    def gather(self, handles: Iterable[Child], timeout: Duration | None = None) -> list[Any]:
-        """Waits for all the given child runs, and returns their results in the order of `handles`.
+    def gather(self, handles: "Iterable[Call[Any] | Child]", timeout: Duration | None = None) -> list[Any]:
+        """Waits for all the given calls and child runs, and returns their results in the order of `handles`.
 
-        Raises `RunFailed` as soon as one of them ends without completing.
+        Raises `StepFailed` or `RunFailed` as soon as one of them ends without completing.
         """
 
-    def first(self, handles: Iterable[Child], timeout: Duration | None = None) -> Any:
-        """Waits for the first of the given child runs to complete, and returns its result.
+    def first(self, handles: "Iterable[Call[Any] | Child]", timeout: Duration | None = None) -> Any:
+        """Waits for the first of the given calls and child runs to complete, and returns its result.
 
-        The other children are undone. Raises `RunFailed` if none of them completes.
+        The others are undone when the function returns. Raises `StepFailed` or `RunFailed` if none of them completes.
         """
 
-    def call(self, name: str, saga: "Saga | str", input: Any = None, timeout: Duration | None = None) -> Any:
+    @overload
+    def call(
+        self, name: str, saga: "Saga | str", input: Any = None, timeout: Duration | None = None
+    ) -> Any: ...
+    @overload
+    def call(self, saga: "Saga", input: Any = None, /, *, timeout: Duration | None = None) -> Any: ...
+    def call(self, *args: Any, **kwargs: Any) -> Any:
         """Starts a child run, waits for it, and returns its result."""
 
     async def aprogress(self, done: float, total: float | None = None) -> None:
@@ -274,6 +371,7 @@ class Context(Protocol[Input, Deps]):
     async def atransaction(self, name: str, fn: "Callable[[Session], T]", type: Any = None) -> T:
         """The async counterpart of `transaction`. `fn` is a plain function, and runs in a thread."""
 
+    @overload
     async def aspawn(
         self,
         name: str,
@@ -282,10 +380,19 @@ class Context(Protocol[Input, Deps]):
         after: Iterable[Child] | Child = (),
         *,
         detach: bool = False,
-    ) -> Child:
+    ) -> Child: ...
+    @overload
+    async def aspawn(
+        self, saga: "Saga", input: Any = None, /, *, after: Iterable[Child] | Child = (), detach: bool = False
+    ) -> Child: ...
+    async def aspawn(self, *args: Any, **kwargs: Any) -> Child:
         """The async counterpart of `spawn`."""
 
-    async def asleep(self, name: str, duration: Duration) -> None:
+    @overload
+    async def asleep(self, duration: Duration) -> None: ...
+    @overload
+    async def asleep(self, name: str, duration: Duration) -> None: ...
+    async def asleep(self, *args: Any, **kwargs: Any) -> None:
         """The async counterpart of `sleep`."""
 
     @overload
@@ -301,6 +408,26 @@ class Context(Protocol[Input, Deps]):
     ) -> Any:
         """The async counterpart of `wait_for`."""
 
+    async def asleep_until(self, when: datetime, name: str | None = None) -> None:
+        """The async counterpart of `sleep_until`."""
+
+    async def aselect(
+        self,
+        *sources: "str | Call[Any] | Child",
+        timeout: Duration | None = None,
+        types: Mapping[str, Any] | None = None,
+    ) -> Selected:
+        """The async counterpart of `select`."""
+
+    async def aset_labels(self, **labels: str | float | datetime) -> None:
+        """The async counterpart of `set_labels`."""
+
+    async def apublish(self, name: str, value: Any) -> None:
+        """The async counterpart of `publish`."""
+
+    async def acommit(self) -> None:
+        """The async counterpart of `commit`."""
+
     async def aexpect(self, versions: Mapping[str, int]) -> None:
         """The async counterpart of `expect`, which ties the step's result to the versions of shared facts."""
 
@@ -312,13 +439,19 @@ class Context(Protocol[Input, Deps]):
     async def adecision(self, id: "str | Decision", timeout: Duration | None = None) -> "DecisionStatus":
         """The async counterpart of `decision`, which waits for a vote, consensus or auction to end."""
 
-    async def agather(self, handles: Iterable[Child], timeout: Duration | None = None) -> list[Any]:
+    async def agather(
+        self, handles: "Iterable[Call[Any] | Child]", timeout: Duration | None = None
+    ) -> list[Any]:
         """The async counterpart of `gather`, which waits for the results of several child runs."""
 
-    async def afirst(self, handles: Iterable[Child], timeout: Duration | None = None) -> Any:
+    async def afirst(self, handles: "Iterable[Call[Any] | Child]", timeout: Duration | None = None) -> Any:
         """The async counterpart of `first`, which waits for the first of several child runs to complete."""
 
+    @overload
     async def acall(
         self, name: str, saga: "Saga | str", input: Any = None, timeout: Duration | None = None
-    ) -> Any:
+    ) -> Any: ...
+    @overload
+    async def acall(self, saga: "Saga", input: Any = None, /, *, timeout: Duration | None = None) -> Any: ...
+    async def acall(self, *args: Any, **kwargs: Any) -> Any:
         """The async counterpart of `call`, which starts a child run and waits for its result."""

@@ -1,11 +1,15 @@
 """This module decodes the stored data that an attempt reads: results of steps, and items of a fan-out."""
 
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+from orchestrator.async_wrappers import off_event_loop
 from orchestrator.backoff import Backoff, retry
 from orchestrator.errors import LeaseLost, did_you_mean
-from orchestrator.rules.state import StepState
+from orchestrator.rules.state import StepState, TaskState
+from orchestrator.saga.called_step_lookup import AnyStep
+from orchestrator.saga.parameters import Arguments
 from orchestrator.store.artifacts import names_in
 from orchestrator.store.content_store import FolderUnavailable, MissingFile
 from orchestrator.worker.context.control_flow_exceptions import StoredDataMismatch, decode_stored, misuse
@@ -18,7 +22,14 @@ _OUTAGE_S = 30
 def result_of(state: AttemptState, name: str) -> Any:
     """Returns the result of the named step, after checking that the attempt's task may read it."""
     run, task, program = state.claim.state, state.claim.task, state.program
+    # A called step may read what the step of the graph that called it may.
+    while (call := task.step_call) is not None:
+        task = call.task
     own_name, graph = task.node.name, run.graph
+    if program.workflow is not None and task.role != "hook":
+        raise misuse(
+            "ctx.result is for the steps of a graph. In a workflow, a call returns its step's result."
+        )
     if name not in program.results:
         raise misuse(f"There is no step named {name!r}.{did_you_mean(name, program.results)}")
     # A compensation may also read its own step, and a hook any step. An unfinished step gives None.
@@ -32,10 +43,20 @@ def result_of(state: AttemptState, name: str) -> Any:
     return _step_result(state, name, run.steps.get(name))
 
 
-def decode_result(state: AttemptState, step: str, stored: Any) -> Any:
-    """Decodes one stored result of the named step."""
-    what = f"The stored result of step {step!r}"
-    return decode_stored(state.program.results[step].decode, load_artifacts(state, stored), what)
+def decode_result(state: AttemptState, task: TaskState, stored: Any) -> Any:
+    """Decodes one stored result of a task's step."""
+    what, codec = f"The stored result of step {task.node.name!r}", state.program.result_codec(task)
+    assert codec is not None
+    return decode_stored(codec.decode, load_artifacts(state, stored), what)
+
+
+def decode_arguments(state: AttemptState, step: AnyStep, stored: Mapping[str, Any]) -> Arguments:
+    """Decodes the stored arguments of a call of a step."""
+    loaded = {name: load_artifacts(state, value) for name, value in stored.items()}
+    decoded: Arguments = decode_stored(
+        lambda each, _: step._parameters.decode(each), loaded, "A call's arguments"
+    )
+    return decoded
 
 
 def decode_item(state: AttemptState) -> Any:
@@ -62,7 +83,7 @@ def load_artifacts(state: AttemptState, stored: Any) -> Any:
         return stored
     load = partial(state.services.config.storage.artifacts.load, stored)
     try:
-        return retry(load, FolderUnavailable, Backoff(_OUTAGE_S))
+        return off_event_loop(partial(retry, load, FolderUnavailable, Backoff(_OUTAGE_S)))
     except MissingFile as error:
         raise StoredDataMismatch(str(error)) from None
 
@@ -82,4 +103,4 @@ def _step_result(state: AttemptState, name: str, step: StepState | None) -> Any:
     # A fallback may return None whatever the step's result type is.
     if task.error is not None and (task.result is None or is_own):
         return None
-    return decode_result(state, name, task.result)
+    return decode_result(state, task, task.result)

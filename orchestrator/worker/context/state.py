@@ -1,6 +1,7 @@
 """This module holds the state of one attempt, shared by the step's `ctx` and the code that runs the step."""
 
 import asyncio
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +10,7 @@ from orchestrator.rules.waits import BeginWait
 from orchestrator.saga.compiler import Program
 from orchestrator.scheduling.claim import ClaimedTask
 from orchestrator.worker.config import WorkerServices
+from orchestrator.worker.thread_leaks import StartedThread
 
 
 @dataclass(slots=True, eq=False)
@@ -18,6 +20,8 @@ class AttemptState:
     services: WorkerServices
     claim: ClaimedTask
     program: Program
+    # The task is a workflow's function, and not a step.
+    is_workflow: bool = False
     # The decoded item, for a step with `each=`.
     item: Any = None
     # The run is being undone, or the claim is lost.
@@ -31,9 +35,14 @@ class AttemptState:
     outer_error: BaseException | None = None
     # The asyncio tasks of the awaited `ctx` calls that have not finished.
     in_flight: set[asyncio.Task[Any]] = field(default_factory=set)
+    # The threads that the step has started.
+    threads: list[StartedThread] = field(default_factory=list)
 
-    # The wait that ends this pass, once the step has begun one.
+    # The wait that ends this pass, once there is one, and whether the worker has committed that wait already.
     wait: BeginWait | None = None
+    is_wait_recorded: bool = False
+    # Once a workflow has called `continue_as_new`: a list of its one next input, as JSON.
+    next_input: Sequence[Any] = ()
     # An error that fails this pass even if the step catches it.
     fatal_error: BaseException | None = None
     # The user's events, which are committed with the result.
