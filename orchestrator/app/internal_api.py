@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, get_args
 
 from orchestrator.app import escalations, start
 from orchestrator.app.argument_checks import event_filter
+from orchestrator.app.entities import runs_to_execute
 from orchestrator.app.escalations import Escalation, ResolutionInput, Resolutions
 from orchestrator.app.orchestrator import Orchestrator
 from orchestrator.app.run import Run
@@ -24,7 +25,7 @@ from orchestrator.coordination.decisions import api
 from orchestrator.coordination.decisions.api import Decision
 from orchestrator.coordination.decisions.status import DecisionStatus
 from orchestrator.coordination.facts import queries as fact_queries
-from orchestrator.errors import Conflict, InvalidInput, NotFound, Refused, Unreachable
+from orchestrator.errors import Conflict, InvalidInput, NotFound, Refused, Unreachable, WaitTimeout
 from orchestrator.events.decoding import EVENT_TYPES
 from orchestrator.events.envelope import RUN_PREFIX, Event
 from orchestrator.events.types import Action
@@ -39,9 +40,10 @@ from orchestrator.queries import escalations as escalation_queries
 from orchestrator.queries import queues, run_counts, runs
 from orchestrator.queries.escalations import EscalationFilter
 from orchestrator.queries.queues import QueueStatus
-from orchestrator.queries.run_status import RunStatus
+from orchestrator.queries.run_status import RunStatus, step_with_result
 from orchestrator.rules.state import OPEN_STATUSES
 from orchestrator.saga.codec import Codec
+from orchestrator.saga.debounce import Debounce
 from orchestrator.saga.fact import Fact
 from orchestrator.store import archive, schema
 from orchestrator.store import artifacts as store_artifacts
@@ -180,13 +182,16 @@ def start_runs(
     delay_s: float | None = None,
     *,
     ignore_delay: bool = False,
+    debounce: Debounce | None = None,
 ) -> list[str]:
     """Starts a run for each request, all in one transaction, and returns the runs' ids.
 
     Repeating an existing run's id normally raises `Conflict` if any option differs. With `ignore_delay`, the
-    start delay is left out of that comparison.
+    start delay is left out of that comparison. `debounce` goes with a single request.
     """
     prepared = start.prepare(app._runtime, app._runtime.registry.find(saga), requests, labels, delay_s)
+    if debounce is not None:
+        prepared = start.prepare_debounced(prepared, debounce)
     return (start.with_any_delay(prepared) if ignore_delay else prepared).start()
 
 
@@ -238,6 +243,26 @@ def ended_runs(app: Orchestrator, ids: Sequence[str]) -> dict[str, str]:
         for stream, run in found.items()
         if run.status not in OPEN_STATUSES
     }
+
+
+def runs_after(app: Orchestrator, run_id: str) -> Iterator[str]:
+    """Yields the runs that must be executed next, in order, for a run that waits for entities to go on."""
+    return runs_to_execute(app._runtime, run_id)
+
+
+def result_as_json(run: Run, of: str | None, timeout_s: float | None) -> Any:
+    """Waits for a run's result, or that of the step `of`, as `Run.result` does. Returns it as plain JSON."""
+    try:
+        run.result(timeout_s, of=of)
+    except TimeoutError as error:
+        raise WaitTimeout(str(error)) from None
+    return run._runtime.load_result(step_with_result(run.status(), of)[1].result)
+
+
+def published_values(app: Orchestrator, run_id: str) -> dict[str, Any]:
+    """Returns the latest value that a run has published under each name, as plain JSON."""
+    stream = RUN_PREFIX + app.get(run_id).id
+    return app._runtime.read(lambda connection, _: runs.all_published(connection, stream))
 
 
 # Queues and facts

@@ -54,9 +54,9 @@ def load_app(
 def _find_app(target: str, db: str | None) -> Orchestrator:
     """Imports the user's file or module `target`, and returns the one `Orchestrator` that it defines.
 
-    If it defines none, this builds one from the `Saga`, `View` and `Trigger` objects that it does define.
+    If it defines none, this builds one from the sagas, workflows, entities, views and triggers that it has.
     """
-    from orchestrator import Orchestrator, Saga, Trigger, View
+    from orchestrator import Entity, Orchestrator, Saga, Trigger, View
     from orchestrator.app import internal_api
 
     source, _, attribute = target.rpartition(":")
@@ -75,11 +75,12 @@ def _find_app(target: str, db: str | None) -> Orchestrator:
     if apps:
         return apps[0] if db is None else internal_api.use_database(apps[0], db)
     sagas = [value for value in values if isinstance(value, Saga)]
+    entities = [value for value in values if isinstance(value, Entity)]
     views = [value for value in values if isinstance(value, View)]
     triggers = [value for value in values if isinstance(value, Trigger)]
-    if not (sagas or views or triggers):
-        raise InvalidInput(f"{target} holds no Orchestrator and no Saga.")
-    return Orchestrator(db, sagas=sagas, views=views, triggers=triggers)
+    if not (sagas or entities or views or triggers):
+        raise InvalidInput(f"{target} holds no Orchestrator and no Saga, @workflow or Entity.")
+    return Orchestrator(db, sagas=sagas, entities=entities, views=views, triggers=triggers)
 
 
 def _import(source: str) -> ModuleType:

@@ -44,7 +44,7 @@ def facts(
             return
         page = app.facts.list(prefix, after=after, limit=limit)
     show(page, _render_facts, as_json)
-    terminal.hint_next_page(page, limit, as_json, "key")
+    terminal.hint_next_page(page, limit, as_json, lambda each: each.key)
 
 
 @fact_commands.add(

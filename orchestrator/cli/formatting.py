@@ -15,7 +15,7 @@ from orchestrator.cli.terminal import text
 MAX_LISTED = 20
 _MAX_VALUE_CHARS = 120
 _STATUSES_BY_COLOUR = {
-    "green": ("completed", "done", "decided", "idle", "busy", "ok", "closed"),
+    "green": ("completed", "done", "decided", "idle", "busy", "ok", "closed", "committed", "continued"),
     "yellow": (
         "compensating",
         "compensated",

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
-from rich.console import Group, RenderableType
+from rich.console import Console, Group, RenderableType
 from rich.text import Text
 from typer import Argument, Option
 
@@ -164,10 +164,7 @@ def events(
             terminal.print_note(f"Some events up to position {position} are archived. --archived adds them.")
         for event in matching:
             found_any = True
-            if as_json:
-                print_json(event, one_line=True)
-            else:
-                console.print(_render_event(event), soft_wrap=True)
+            print_event(console, event, as_json)
     if not found_any:
         known = internal_api.event_types()
         for name in types or ():
@@ -193,6 +190,14 @@ def artifact(
     reference = internal_api.artifact_reference(hash)
     with open_database(db, None, artifacts) as app:
         print_json(app.artifact(reference), one_line=True)
+
+
+def print_event(console: Console, event: Event, as_json: bool) -> None:
+    """Prints an event on one line."""
+    if as_json:
+        print_json(event, one_line=True)
+    else:
+        console.print(_render_event(event), soft_wrap=True)
 
 
 def _print_text(content: str, as_json: bool) -> None:
@@ -225,6 +230,10 @@ def _render_event(event: Event) -> Text:
     if not event.emitted:
         data["error"] = data.get("error") and error_summary(data["error"])
         data["role"] = data.get("role") not in ("do", "undo") and data.get("role")
+        # These serve only to replay a function, and a step's settings would fill several lines.
+        data |= dict.fromkeys(
+            ("place", "required", "asked", *(["plan"] if event.type == "StepCalled" else []))
+        )
     fields = [
         f"{name}={short_json(value)}"
         for name, value in data.items()

@@ -10,6 +10,7 @@ import typer
 from orchestrator.cli import (
     database,
     decisions,
+    entities,
     escalations,
     facts,
     history,
@@ -32,6 +33,7 @@ from orchestrator.errors import (
     OrchestratorError,
     QueueFull,
     Refused,
+    RunFailed,
     StoreError,
     WaitTimeout,
 )
@@ -46,6 +48,7 @@ _MODULES = (
     workers,
     queues,
     schedules,
+    entities,
     facts,
     markers,
     decisions,
@@ -160,4 +163,6 @@ def _import_engine() -> None:
 def _exit_code(error: OrchestratorError) -> int:
     if isinstance(error, StoreError):
         return 4
+    if isinstance(error, RunFailed):
+        return 1
     return 3 if isinstance(error, Conflict | Refused | LeaseLost | QueueFull) else 2

@@ -48,7 +48,7 @@ def markers(
             return
         page = app.markers.list(prefix, after=after, limit=limit)
     show(page, _render_markers, as_json)
-    terminal.hint_next_page(page, limit, as_json, "key")
+    terminal.hint_next_page(page, limit, as_json, lambda each: each.key)
 
 
 @marker_commands.add("orchestrator marker claim ticket/42 agent-1 --ttl 5m")

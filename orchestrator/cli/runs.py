@@ -1,11 +1,14 @@
-"""This module holds the commands that show and control runs: `status`, `runs`, `signal` and `cancel`."""
+"""This module holds the commands that show and control runs.
+
+They are `status`, `result`, `published`, `runs`, `signal` and `cancel`.
+"""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
 from datetime import datetime
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from rich.console import Group, RenderableType
 from rich.text import Text
@@ -29,11 +32,13 @@ from orchestrator.cli.terminal import show, text
 from orchestrator.cli.workers import render_workers
 from orchestrator.clock import now_us
 from orchestrator.durations import in_words, to_us
-from orchestrator.errors import did_you_mean
+from orchestrator.errors import InvalidInput, did_you_mean
 from orchestrator.text import counted, name_with_actor
 
 if TYPE_CHECKING:
     from orchestrator import Moment, Orchestrator, RunStatus, StepStatus, TaskThen
+
+_MAX_STEPS_SHOWN = 200
 
 commands = CommandSet(Panel.CONTROL)
 
@@ -68,6 +73,53 @@ def status(
             show(moment, _render_moment, as_json)
             if to_us(moment.at) > now_us():
                 terminal.print_note("That time is yet to come, so this is the current state.")
+
+
+@commands.add("orchestrator result order-7 --timeout 30s")
+def result(
+    run: flags.RunId,
+    of: Annotated[
+        str | None,
+        Option(metavar="STEP", help="Print the result of this step or call, such as charge or charge#2."),
+    ] = None,
+    timeout: flags.Timeout = None,
+    artifacts: flags.Artifacts = None,
+    db: flags.Db = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Wait for a run to complete, and print its result as JSON.
+
+    A worker must execute the run. If the run does not complete, the command says why and exits with 1.
+    """
+    from orchestrator.app import internal_api
+
+    timeout_s = flags.duration(timeout, "--timeout")
+    with open_database(db, None, artifacts) as app:
+        terminal.print_json(internal_api.result_as_json(app.get(run), of, timeout_s), one_line=True)
+
+
+@commands.add("orchestrator published order-7", "orchestrator published order-7 receipt --timeout 30s")
+def published(
+    run: flags.RunId,
+    name: Annotated[
+        str | None,
+        Argument(metavar="[NAME]", help="The value to wait for, and to print as JSON. Default: list all."),
+    ] = None,
+    timeout: flags.Timeout = None,
+    db: flags.Db = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Show the values that a run has published, or wait for one."""
+    from orchestrator.app import internal_api
+
+    if timeout is not None and name is None:
+        raise InvalidInput("--timeout goes with NAME, which says what to wait for.")
+    with open_database(db) as app:
+        if name is None:
+            show(internal_api.published_values(app, run), _render_published, as_json)
+        else:
+            value = app.get(run).published(name, flags.duration(timeout, "--timeout"))
+            terminal.print_json(value, one_line=True)
 
 
 @commands.add("orchestrator runs --saga checkout --status escalated --since 2h")
@@ -128,7 +180,9 @@ def signal(
 
     with open_database(db) as app:
         handle = app.get(run)
-        awaited = (handle.status().waiting_for or "").split("; ")
+        # A wait for the first of several signals is described as "one or other".
+        waits = (handle.status().waiting_for or "").split("; ")
+        awaited = [*waits, *(each for wait in waits for each in wait.split(" or "))]
         value = flags.json_value(payload, internal_api.max_value_bytes(app), "--payload")
         flags.check_despite_progress(despite_progress, expected_version)
         handle.signal(
@@ -171,6 +225,7 @@ def render_run(run: RunStatus) -> RenderableType:
         ("unconsumed signals", ", ".join(f"{name} ({n:,})" for name, n in run.unconsumed_signals.items())),
         ("error", _error_text(run)),
     ]
+    shown = _steps_to_show(run.steps)
     steps = [
         (
             name,
@@ -181,10 +236,13 @@ def render_run(run: RunStatus) -> RenderableType:
             step.owner and name_with_actor(step.owner, step.via),
             str(step.error) if step.error else "" if step.result is None else short_json(step.result),
         )
-        for name, step in run.steps.items()
+        for name, step in shown.items()
     ]
     headers = "step", "status", "attempts", "owner", "result or error"
-    return Group(field_list(fields), Text(), table(headers, steps))
+    left_out = Counter(step.status for name, step in run.steps.items() if name not in shown)
+    tally = ", ".join(f"{count:,} {name}" for name, count in left_out.most_common())
+    more = [text(f"... and {left_out.total():,} more ({tally}). --json has them all.")] if left_out else []
+    return Group(field_list(fields), Text(), table(headers, steps), *more)
 
 
 def render_runs(statuses: Sequence[RunStatus]) -> RenderableType:
@@ -205,6 +263,22 @@ def render_counts(by_status: Counter[str]) -> Text:
 def why_not_completed(run: RunStatus) -> str | None:
     """Returns the run's error, or else what the run is waiting for."""
     return _error_text(run) or (run.waiting_for and f"waiting for {run.waiting_for}")
+
+
+def _steps_to_show(steps: dict[str, StepStatus]) -> dict[str, StepStatus]:
+    """Returns a run's steps and calls in order. Of very many, it keeps the first, the last and the unusual."""
+    if len(steps) <= _MAX_STEPS_SHOWN:
+        return steps
+    names, part = list(steps), _MAX_STEPS_SHOWN // 5
+    failed = [name for name, step in steps.items() if step.error or step.status == "escalated"]
+    active = [name for name, step in steps.items() if step.status in ("running", "waiting", "compensating")]
+    kept = {*names[:part], *failed[-part:], *active[:part], *names[-part:]}
+    return {name: step for name, step in steps.items() if name in kept}
+
+
+def _render_published(values: dict[str, Any]) -> RenderableType:
+    rows = [(name, short_json(value)) for name, value in values.items()]
+    return table_or("The run has published nothing.", ("name", "value"), rows)
 
 
 def _error_text(run: RunStatus) -> str:

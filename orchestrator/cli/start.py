@@ -24,7 +24,7 @@ from orchestrator.cli.terminal import show, text
 from orchestrator.errors import InvalidInput
 
 if TYPE_CHECKING:
-    from orchestrator import Event, Orchestrator, RunStatus
+    from orchestrator import Debounce, Event, Orchestrator, RunStatus
     from orchestrator.app.start import StartRequest
 
 # The progress bar checks this many open runs at a time. Workers take older runs first, so the runs that end
@@ -44,6 +44,7 @@ _STATE_AFTER = {
     "StepSkipped": "skipped",
     "TaskCancelled": "cancelled",
     "TaskEscalated": "escalated",
+    "WorkCommitted": "committed",
 }
 
 SagaName = Annotated[str, Argument(metavar="SAGA", help="The name of the saga to start.")]
@@ -123,6 +124,8 @@ def run(
 @commands.add(
     """orchestrator start checkout.py checkout --id order-7\n--input '{"item": "book", "cents": 1200}'""",
     "orchestrator start checkout.py checkout --each orders.csv --id order",
+    """orchestrator start checkout.py checkout --debounce ana --period 5s\n"""
+    """--input '{"item": "book", "cents": 1200}'""",
 )
 def start(
     target: flags.App,
@@ -137,6 +140,18 @@ def start(
     delay: Annotated[
         str | None, Option(metavar="DURATION", help="Wait this long, such as 2h, before the first step.")
     ] = None,
+    debounce: Annotated[
+        str | None,
+        Option(metavar="KEY", help="Make a burst of starts with this key give one run, with the last input."),
+    ] = None,
+    period: Annotated[
+        str | None,
+        Option(metavar="DURATION", help="With --debounce: begin after this long without another start."),
+    ] = None,
+    max_wait: Annotated[
+        str | None,
+        Option(metavar="DURATION", help="With --debounce: begin at most this long after the first start."),
+    ] = None,
     db: flags.Db = None,
     as_json: flags.Json = False,
 ) -> None:
@@ -145,10 +160,11 @@ def start(
 
     _check_one_source(input, each)
     run_labels, delay_s = flags.labels(labels), flags.duration(delay, "--delay")
+    burst = _debounce(debounce, period, max_wait, each)
     # Whatever the user's code prints goes to standard error, so that a script can read the ids.
     with redirect_stdout(sys.stderr), load_app(target, db, policies) as app:
         requests = _read_requests(app, saga, input, each, id, Conventions(dates, decimal))
-        ids = internal_api.start_runs(app, saga, requests, run_labels, delay_s)
+        ids = internal_api.start_runs(app, saga, requests, run_labels, delay_s, debounce=burst)
         statuses = internal_api.run_statuses(app, ids) if as_json else []
     if as_json:
         terminal.print_json(statuses[0] if each is None else statuses)
@@ -236,6 +252,21 @@ def _check_one_source(input: str | None, each: str | None) -> None:
         raise InvalidInput("Give --input for one run or --each for many, not both.")
 
 
+def _debounce(key: str | None, period: str | None, max_wait: str | None, each: str | None) -> Debounce | None:
+    """Returns what `--debounce`, `--period` and `--max-wait` ask for, or None if they were not given."""
+    from orchestrator import Debounce
+
+    if key is None:
+        if period is not None or max_wait is not None:
+            raise InvalidInput("--period and --max-wait go with --debounce KEY.")
+        return None
+    if (period_s := flags.duration(period, "--period")) is None:
+        raise InvalidInput("--debounce needs --period, the time without another start that ends a burst.")
+    if each is not None:
+        raise InvalidInput("--debounce starts one run, so it does not go with --each.")
+    return Debounce(key, period_s, flags.duration(max_wait, "--max-wait"))
+
+
 def _read_requests(
     app: Orchestrator,
     saga: str,
@@ -269,19 +300,26 @@ def _matching_root_runs(app: Orchestrator, **filters: Any) -> list[str]:
 
 def _execute_one(app: Orchestrator, run_id: str, *, silent: bool) -> None:
     """Executes one run in this process, and prints a line whenever one of its tasks changes state."""
-    from orchestrator.app import worker_processes
+    from orchestrator.app import internal_api, worker_processes
 
     handle, console, version = app.get(run_id), terminal.console(), 0
+    # A function is claimed again after each step that it calls, which would repeat its last line.
+    last_lines: dict[int, Text] = {}
 
     def print_new_events() -> bool:
         nonlocal version
         for event in () if silent else handle.events(after=version):
             version = event.version
-            if line := _progress_line(event):
+            if (line := _progress_line(event)) and not (
+                event.type == "TaskClaimed" and line == last_lines.get(event.data["task"])
+            ):
+                last_lines[event.data["task"]] = line
                 console.print(line, soft_wrap=True)
         return False
 
     worker_processes.work_with_progress(app, print_new_events, run_id)
+    for following in internal_api.runs_after(app, run_id):
+        worker_processes.work_with_progress(app, print_new_events, following)
 
 
 def _execute_many(app: Orchestrator, ids: list[str], *, silent: bool) -> None:
@@ -326,8 +364,7 @@ def _progress_line(event: Event) -> Text | None:
     elif state == "retry":
         detail = describe_event(event).sentence()
     elif state == "waiting":
-        awaited = f"{data['kind']} {data['topic'] or data['signal'] or data['name']}"
-        detail = f"for {'its children' if data['children'] else awaited}"
+        detail = f"for {_awaited(data)}"
     elif state == "spawned":
         detail = data["child"]
     else:
@@ -336,11 +373,33 @@ def _progress_line(event: Event) -> Text | None:
     return text(" " * (_STATE_WIDTH - len(state))) + coloured(state) + text(f"  {task}  {detail}".rstrip())
 
 
+def _awaited(wait: dict[str, Any]) -> str:
+    """Says what a task waits for, given the data of its `WaitStarted` event."""
+    if wait["kind"] == "undo":
+        return "the undo of a scope"
+    if wait["kind"] == "entity":
+        return f"run {wait['topic']}, a call of an entity"
+    sources = [
+        *(f"signal {name}" for name in wait["signals"]),
+        *(["its calls"] if wait["calls"] else []),
+        *(["its children"] if wait["children"] else []),
+    ]
+    joined = (" and " if wait["kind"] == "gather" else " or ").join(sources)
+    # A wait that was given no name has one such as "sleep 1".
+    name = wait["topic"] or wait["signal"] or wait["name"].removeprefix(f"{wait['kind']} ")
+    return joined or f"{wait['kind']} {name}"
+
+
 def _new_task_state(event: Event) -> str | None:
     """Returns one word for the state that an event puts its task in, or None if the event is not shown."""
     data = event.data
-    if event.emitted:
+    # A function that waits only for its calls needs no line, since each of those calls has its own.
+    if event.emitted or (event.type == "WaitStarted" and data["kind"] == "outcomes"):
         return None
+    if data.get("role") == "wait" and event.type != "WaitStarted":
+        return None
+    if event.type == "TaskCompleted" and data["continues"]:
+        return "continued"
     if event.type == "TaskFailed":
         return "retry" if data["then"] == "retry" else "failed"
     if event.type not in ("TaskClaimed", "TaskCompleted"):

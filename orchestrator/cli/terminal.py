@@ -8,9 +8,11 @@ import dataclasses
 import io
 import json
 import logging
+import shlex
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from datetime import datetime
+from operator import attrgetter
 from typing import Any, TextIO, TypeVar
 
 from rich.console import Console, RenderableType
@@ -80,10 +82,12 @@ def print_note(message: str) -> None:
     _print_labelled("note", "yellow", message)
 
 
-def hint_next_page(page: Sequence[Any], limit: int, as_json: bool, cursor_field: str = "id") -> None:
+def hint_next_page(
+    page: Sequence[T], limit: int, as_json: bool, cursor_of: Callable[[T], str] = attrgetter("id")
+) -> None:
     """Tells the user how to get the next page of a list, if this page is full."""
     if page and len(page) == limit and not as_json:
-        print_note(f"There may be more. Add --after {getattr(page[-1], cursor_field)} or a higher --limit.")
+        print_note(f"There may be more. Add --after {shlex.quote(cursor_of(page[-1]))} or a higher --limit.")
 
 
 def show_logs(level: int) -> None:

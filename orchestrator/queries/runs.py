@@ -18,6 +18,7 @@ from orchestrator.queries.run_status import Progress, RunStatus, describe_waits,
 from orchestrator.queries.saga_plans import Plans
 from orchestrator.rules.lanes import shorten
 from orchestrator.rules.state import OPEN_PHASES, OPEN_STATUSES, Status
+from orchestrator.saga import codec_metadata
 from orchestrator.store.connection import Connection, Row
 from orchestrator.store.statement_builders import Query, Statement, among, constant, in_phase, indexed
 from orchestrator.store.tables import EVENTS, LEASES, PUBLISHED, RUNS, TASKS, UNCOMPACTED
@@ -137,6 +138,11 @@ _PUBLISHED = Statement(
     select(PUBLISHED.c.value).where(
         PUBLISHED.c.stream == bindparam("stream"), PUBLISHED.c.name == bindparam("name")
     )
+)
+_ALL_PUBLISHED = Statement(
+    select(PUBLISHED.c.name, PUBLISHED.c.value)
+    .where(PUBLISHED.c.stream == bindparam("stream"))
+    .order_by(PUBLISHED.c.name)
 )
 _CLAIM = Statement(
     select(TASKS.c.phase, TASKS.c.fence, TASKS.c.revoke_us, RUNS.c.outcome)
@@ -295,6 +301,12 @@ def already_rerun(connection: Connection, ids: Sequence[str]) -> set[str]:
 def published(connection: Connection, stream: str, name: str) -> list[Any]:
     """Returns a list of the one value that the run has last published under this name, or an empty list."""
     return [from_json(value) for (value,) in connection.rows(_PUBLISHED, stream=stream, name=shorten(name))]
+
+
+def all_published(connection: Connection, stream: str) -> dict[str, Any]:
+    """Returns the latest value that the run has published under each name, as plain JSON."""
+    rows = connection.rows(_ALL_PUBLISHED, stream=stream)
+    return {name: codec_metadata.remove(from_json(value)) for name, value in rows}
 
 
 def claim_is_current(
