@@ -17,6 +17,7 @@ SLOW = (
     "tests/postgres/",
     "tests/processes/",
     "tests/rules/test_machine.py",
+    "tests/saga/test_type_checkers.py",
     "tests/security/test_oversized_input.py",
     "tests/http/test_serve_command.py",
     "tests/http/test_observability.py",

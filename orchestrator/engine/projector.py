@@ -108,7 +108,7 @@ def _project_replaced(connection: Connection, change: RunChange, replaced: Repla
     stream, state = change.id, change.state
     if replaced.input or replaced.labels:
         new = {"new_input": _json(state.input), "new_labels": _json(state.labels)}
-        connection.send(_REPLACE_IN_RUN, of=stream, version=state.continued_version or None, **new)
+        connection.send(_REPLACE_IN_RUN, of=stream, version=state.readable_from or None, **new)
     for table, is_replaced in (
         (TASKS, replaced.tasks),
         (LABELS, replaced.labels),
@@ -192,7 +192,7 @@ def run_row(stream: str, origin: int, state: RunState, *, whole: bool = True) ->
         _json(state.labels) if whole and state.labels else "{}",
         _json(state.input) if whole else "",
         _json(state.unconsumed) if state.unconsumed else None,
-        state.continued_version or None,
+        state.readable_from or None,
     )
 
 

@@ -72,8 +72,10 @@ class Stream:
         else:
             replaced.input = True
         if type(event) is RunContinued:
-            replaced.tasks, self.size_bytes = True, _BYTES_PER_RUN + len(to_json(event))
+            replaced.tasks = True
             self.changed_tasks.clear()
+            if event.stands_alone:
+                self.size_bytes = _BYTES_PER_RUN + len(to_json(event))
         elif type(event) is InputReplaced:
             self.changed_tasks.update(self.state.open)
 
@@ -95,14 +97,14 @@ def apply_record(graph_of: Graphs, stream: Stream | None, record: Record) -> Str
         if stream is None or not (
             # These events may skip versions, because they hold all that is needed of the events before them.
             record.version == event.through + 1 > stream.state.version
-            if type(event) is RunSnapshot or type(event) is RunContinued
+            if type(event) is RunSnapshot or (type(event) is RunContinued and event.stands_alone)
             else record.version == stream.state.version + 1
         ):
             raise LookupError(record.version)
         evolve(stream.state, event, record.at_us)
     except LookupError as error:
         raise misplaced(record) from error
-    if type(event) is RunContinued:
+    if type(event) is RunContinued and event.stands_alone:
         stream.size_bytes = _BYTES_PER_RUN
     stream.hash = record.hash
     stream.size_bytes += len(record.data) + BYTES_PER_EVENT

@@ -121,7 +121,7 @@ class EventDetails:
     Inputs, results and other values of users are shown as JSON of up to `max_value_chars` characters, and
     are left out if that is 0. Errors, reasons and a decision's choices are always shown. `claim` is the
     latest claim of the event's task. `failed_task` names the task whose failure began an undo. `run_age_s` is
-    the time from the run's start to the event.
+    the time from the run's start to the event. `workflow` is the saga's name if the saga is a function.
     """
 
     stream: str
@@ -132,6 +132,7 @@ class EventDetails:
     run_timeout_s: float | None = None
     run_age_s: float | None = None
     decision: DecisionDetails = DecisionDetails()
+    workflow: str | None = None
 
     @property
     def subject(self) -> str:
@@ -276,6 +277,8 @@ def _run_origin(event: types.RunStarted, actor: str) -> str:
 
 def _describe_task_event(event: TaskEvent, details: EventDetails) -> Description | str | None:
     task, actor = task_name_of(event), details.actor
+    if event.step == details.workflow:
+        task = task.replace(f"step {event.step!r}", f"workflow {event.step!r}")
     match event:
         case types.StepCalled():
             return f"{task} was called{details.value(' with ', event.arguments or None)}"
@@ -354,7 +357,7 @@ def _describe_task_event(event: TaskEvent, details: EventDetails) -> Description
             return _emission(task, event.type, event.data, details)
         case types.WaitStarted():
             return f"{task} began to wait for {_awaited(event)}"
-        case types.WaitEnded(outcome="failed", child=None):
+        case types.WaitEnded(outcome="failed", call=str()):
             return f"{task} waited for {event.call!r}, which failed"
         case types.WaitEnded(outcome="failed"):
             return f"{task} waited for child run {event.child!r}, which did not complete"

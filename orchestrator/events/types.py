@@ -167,20 +167,23 @@ class InputReplaced(Payload):
 class RunContinued(Payload):
     """The workflow began again with `input`. All that it did up to the version `through` is final.
 
-    The other fields repeat what the run keeps, so that a worker need not read the earlier events. `fences`
-    and `tasks` are the highest fencing token and task number. `signal_ids` has the name, id and payload's
-    hash of the latest signals that had an id, and `published` the names of the published values. The run times out at `deadline_us`, in microseconds since 1970
-    UTC. A `SignalKept` event follows for each unconsumed signal.
+    `fences` and `tasks` are the highest fencing token and task number so far. The run times out at
+    `deadline_us`, in microseconds since 1970 UTC.
+
+    If the event `stands_alone`, it repeats all that the run keeps, so that a worker need not read the earlier
+    events. `signal_ids` then has the name, id and payload's hash of the latest signals that had an id, and
+    `published` the names of the published values. A `SignalKept` event follows for each unconsumed signal.
     """
 
     input: Any
     through: int
     fences: int
     tasks: int
+    deadline_us: int | None = None
+    stands_alone: bool = True
     labels: dict[str, str] = {}
     signal_ids: list[tuple[str, str, str]] = []
     published: list[str] = []
-    deadline_us: int | None = None
 
 
 class SignalKept(Payload):

@@ -1,4 +1,4 @@
-"""This module lets a workflow continue as new: the run goes on under its id, and forgets its earlier tasks."""
+"""This module lets a workflow continue as new: the run goes on under its id, and forgets its tasks."""
 
 from itertools import islice
 
@@ -9,23 +9,35 @@ from orchestrator.rules import run
 from orchestrator.rules.handler_registry import evolves
 from orchestrator.rules.state import DEADLINE_TASK, RunState
 
+_KEPT = "published", "signals", "buffered_signals", "signal_ids", "readable_from"
+_EVENTS_PER_COPIED_ENTRY = 4
+
 
 def continue_as_new(state: RunState) -> list[Payload]:
-    """Returns the events that begin a workflow again, once all that its function had started has ended."""
-    ids = islice(reversed(state.signal_ids.items()), MAX_KEPT_SIGNAL_IDS)
+    """Returns the events that begin a workflow again, once all that its function had started has ended.
+
+    What the run keeps is copied only once it is small beside the events since the last copy. So a long
+    backlog of signals adds little to the log, and a worker still has few events to read.
+    """
     continued = events.RunContinued(
         input=state.steps[state.graph.roots[0]].result(),
         through=state.version,
         fences=state.fences,
         tasks=state.last_task,
-        labels=state.labels,
-        signal_ids=[(name, id, payload) for (name, id), payload in ids][::-1],
-        published=list(state.published),
         deadline_us=state.deadline_us,
     )
+    to_copy = state.buffered_signals + min(len(state.signal_ids), MAX_KEPT_SIGNAL_IDS) + len(state.published)
+    if to_copy * _EVENTS_PER_COPIED_ENTRY > state.version - state.readable_from:
+        return [continued.model_copy(update={"stands_alone": False})]
+    ids = islice(reversed(state.signal_ids.items()), MAX_KEPT_SIGNAL_IDS)
+    copied = {
+        "labels": state.labels,
+        "signal_ids": [(name, id, payload) for (name, id), payload in ids][::-1],
+        "published": list(state.published),
+    }
     buffered = [(version, name, payload) for name, each in state.signals.items() for version, payload in each]
     kept = (events.SignalKept(name=name, payload=payload) for _, name, payload in sorted(buffered))
-    return [continued, *kept]
+    return [continued.model_copy(update=copied), *kept]
 
 
 def _can_continue(state: RunState, event: events.RunContinued) -> bool:
@@ -34,18 +46,15 @@ def _can_continue(state: RunState, event: events.RunContinued) -> bool:
 
 @evolves(events.RunContinued, valid_if=_can_continue)
 def _on_continued(state: RunState, event: events.RunContinued, at_us: int) -> None:
-    """Begins the workflow again, whether or not the events since the run's first were read."""
-    state.reset(keep=("published",))
+    """Begins the workflow again. If the event stands alone, the events before it may not have been read."""
+    state.reset(keep=("published",) if event.stands_alone else _KEPT)
     state.version = state.continued_version = event.through + 1
-    state.input, state.labels, state.has_new_input, state.has_new_labels = (
-        event.input,
-        event.labels,
-        True,
-        True,
-    )
+    state.input, state.has_new_input, state.has_new_labels = event.input, True, True
     state.fences, state.last_task, state.aged_from_us = event.fences, event.tasks, at_us
-    state.signal_ids = {(name, id): payload for name, id, payload in event.signal_ids}
-    state.published = dict.fromkeys(event.published) | state.published
+    if event.stands_alone:
+        state.readable_from, state.labels = state.version, event.labels
+        state.signal_ids = {(name, id): payload for name, id, payload in event.signal_ids}
+        state.published = dict.fromkeys(event.published) | state.published
     state.steps_to_start = dict.fromkeys(state.graph.roots)
     if event.deadline_us is not None:
         run.start_timeout(state, at_us)

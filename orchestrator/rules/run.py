@@ -87,7 +87,7 @@ def _check_repeated_start(state: RunState, command: StartRun, now_us: int) -> No
     plan = state.graph.plan
     if command.saga != plan.saga:
         raise _id_conflict(state, f"exists, and is of saga {plan.saga!r}")
-    if not same_value(state.input, command.input):
+    if not same_value(state.first_input, command.input):
         raise _id_conflict(state, "exists with another input")
     if "queue" in command.options and not (len(plan.steps) == 1 and plan.steps[0].remote):
         raise _id_conflict(state, "exists, and is not a standalone task")
@@ -107,7 +107,7 @@ def _check_repeated_start(state: RunState, command: StartRun, now_us: int) -> No
 def _recorded_options(state: RunState) -> dict[str, Any]:
     step = state.graph.plan.steps[0]
     return {
-        "labels": state.labels,
+        "labels": state.first_labels,
         "priority": state.priority,
         "delay": state.delay,
         "key": state.key,
@@ -139,6 +139,7 @@ def _id_conflict(state: RunState, difference: str) -> Conflict:
 @evolves(events.RunStarted, valid_if=lambda state, event: state.version == 0)
 def _on_started(state: RunState, event: events.RunStarted, at_us: int) -> None:
     state.seed, state.input, state.labels = event.seed, event.input, event.labels
+    state.first_input, state.first_labels = event.input, event.labels
     state.priority, state.delay, state.created_us = event.priority, event.delay, at_us
     state.lineage, state.gated, state.source = event.lineage, event.gated, event.source
     state.key, state.assign, state.aged_from_us = event.key, event.assign, at_us

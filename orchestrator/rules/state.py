@@ -289,6 +289,11 @@ class StartedWork:
     # The undo that covers the work, once one has begun.
     batch: "UndoBatch | None" = None
 
+    @property
+    def is_unused(self) -> bool:
+        """Whether the work is undone when its task completes, unless a later wait returns its result."""
+        return self.passed_over and not self.result_taken
+
 
 @dataclass(slots=True, eq=False, kw_only=True)
 class CallState(StartedWork):
@@ -371,6 +376,9 @@ class RunState:
     source: Source | None = None
     trace: str | None = None
     created_us: int = 0
+    # The run may replace `input` and `labels`, but these two stay as they were at its start.
+    first_input: Any = None
+    first_labels: Mapping[str, str] = field(default_factory=lambda: _NO_LABELS)
 
     # A gated child run neither starts steps nor compensates them until its parent releases it.
     gated: bool = False
@@ -424,8 +432,9 @@ class RunState:
     calls: int = 0
     # The version of the latest `WorkCommitted` event. What had completed by then is never undone.
     committed_version: int = 0
-    # The version of the latest `RunContinued` event, or 0.
+    # The version of the latest `RunContinued` event, and of the latest one that stands alone, or 0.
     continued_version: int = 0
+    readable_from: int = 0
     # The workflow's function has ended with `continue_as_new`, and its result is the next input.
     continues: bool = False
     # The input, and the labels, are no longer those of the first event.
@@ -507,5 +516,5 @@ class RunState:
 # A run's first event stays in the log, so no snapshot needs these fields of the state.
 _FROM_FIRST_EVENT = {
     *("id", "graph", "seed", "input", "labels", "priority", "delay", "lineage"),
-    *("key", "assign", "source", "trace", "created_us"),
+    *("key", "assign", "source", "trace", "created_us", "first_input", "first_labels"),
 }

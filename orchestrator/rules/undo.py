@@ -92,20 +92,30 @@ def child_pivot_lifted(state: RunState, child: ChildState) -> None:
 
 
 def commit(state: RunState) -> None:
-    """Makes final what has completed. A pivot among that no longer forbids an undo, which will leave it out."""
+    """Makes final what has completed. A final pivot no longer forbids an undo, which will leave it out."""
     state.committed_version = state.version
     for pivot in list(state.pivots):
-        if (
-            state.tasks[pivot].completed_version
-            if isinstance(pivot, int)
-            else is_final(state, state.children[pivot])
-        ):
+        if is_final(state, state.tasks[pivot] if isinstance(pivot, int) else state.children[pivot]):
             del state.pivots[pivot]
 
 
-def is_final(state: RunState, child: ChildState) -> bool:
-    """Returns whether a child run had completed when its parent last committed."""
-    return child.status == "completed" and 0 < child.ended_version <= state.committed_version
+def is_final(state: RunState, work: StartedWork | TaskState) -> bool:
+    """Returns whether a task, a called step or a child run had completed when the run last committed.
+
+    Work that has lost a race is not final while its result is unused, so that it is still undone.
+    """
+    started: StartedWork | None
+    if isinstance(work, TaskState):
+        started, version = work.call, work.completed_version
+    elif type(work) is CallState:
+        started, version = work, work.own.completed_version
+    else:
+        started, version = work, work.ended_version if work.status == "completed" else 0
+    if not 0 < version <= state.committed_version:
+        return False
+    while started is not None and not started.is_unused:
+        started = started.task.step_call
+    return started is None
 
 
 # Starting an undo
@@ -168,7 +178,7 @@ def on_call_closed(state: RunState, call: CallState) -> None:
 def _mark_for_undo(state: RunState, task: TaskState) -> PendingUndo:
     if task.pending_undo is None:
         task.pending_undo = pending = PendingUndo([], None)
-        pending.is_final = 0 < task.completed_version <= state.committed_version
+        pending.is_final = is_final(state, task)
         if task.role == "do" and "undo" in task.node.actions and not pending.is_final:
             if task.phase == "completed" or (task.starts and task.node.plan.undo_unfinished):
                 pending.to_compensate.append(None)

@@ -24,14 +24,13 @@ def drop(state: RunState, task: TaskState) -> list[Payload]:
     for work in reversed(task.started.members):
         if work.status not in (None, "completed") or work.batch is not None:
             continue
-        is_unused = work.passed_over and not work.result_taken
         if type(work) is ChildState:
             is_kept = work.detached or work in needed or work.id in state.pivots or is_final(state, work)
-            if is_unused and not is_kept:
+            if work.is_unused and not is_kept:
                 children.append(work.id)
             else:
                 needed.update(work.after)
-        elif is_unused and type(work) is CallState:
+        elif work.is_unused and type(work) is CallState:
             calls.append(work.name)
     return [
         *([task_event(task, events.CallsCancelled, names=calls[::-1])] if calls else []),

@@ -67,6 +67,8 @@ class BeginWait(Command):
     # For the undo of a scope: the error that is leaving the scope, and the call or wait that caused it.
     error: Failure | None = None
     caused_by: str | None = None
+    # For a sleep until a time: that time. `seconds` is then only the worker's estimate.
+    until_us: int | None = None
 
 
 @decides(BeginWait)
@@ -84,7 +86,7 @@ def _begin_wait(state: RunState, command: BeginWait, now_us: int) -> list[Payloa
         command,
         events.WaitStarted,
         kind=command.kind,
-        seconds=command.seconds,
+        seconds=command.seconds if command.until_us is None else max(command.until_us - now_us, 0) / 1e6,
         signal=command.signal,
         signals=list(command.signals),
         children=list(command.children),
@@ -356,7 +358,7 @@ def _take_results(
         if type(each) is ChildState:
             state.awaited_children.pop(each, None)
     for each in wait.members if wait.kind == "first" else wait.pending:
-        each.passed_over = True
+        each.passed_over |= not undo.is_final(state, each)
     return reported
 
 

@@ -148,7 +148,7 @@ class Connection(ABC):
         `heads` maps each stream to the last version that the caller already has. Returns the later events,
         and the streams that were locked. This never waits for a lock, and it also reads the streams that
         another transaction has locked. If the caller has version 0 of a run that has continued as new, the
-        events begin with the run's latest `RunContinued`.
+        events begin with the run's latest `RunContinued` that stands alone.
         """
 
     def try_lock(self, name: str) -> bool:

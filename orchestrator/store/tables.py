@@ -126,7 +126,7 @@ class RunsTable(Base, table=True):
     input: str = Field(sa_type=Text)
     # For each signal name, how many signals no step has received yet, as JSON.
     unconsumed: str | None = Field(sa_type=Text)
-    # The version of the latest `RunContinued` event, from which a worker can read the run.
+    # The version of the latest `RunContinued` event that stands alone, from which a worker can read the run.
     continued: int | None
 
 

@@ -328,15 +328,16 @@ class RunningAttempt:
     def _arguments(self) -> Arguments:
         """Decodes the function's arguments and input, so that a mismatch is found before any effect."""
         state, claim, task = self._state, self._claim, self._claim.task
-        if task.role == "fallback" and task.of is not None and (error := task.of.error):
-            return (self.ctx, ErrorInfo(error.type, error.message, task.node.plan.name, error.traceback)), {}
         if (call := task.step_call) is not None:
-            return self._arguments_of_call(call.arguments)
-        if task.index is None:
+            if task.role != "fallback":
+                return self._arguments_of_call(call.arguments)
+        elif task.index is None:
             _ = self.ctx.input
         else:
             # The input may be as large as all the items together, so an item's task decodes it only on use.
             state.item = results.decode_item(state)
+        if task.role == "fallback" and task.of is not None and (error := task.of.error):
+            return (self.ctx, ErrorInfo(error.type, error.message, task.node.plan.name, error.traceback)), {}
         if task.role == "undo":
             return (self.ctx, self._result_to_undo()), {}
         if task.role == "hook":

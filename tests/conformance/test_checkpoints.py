@@ -97,7 +97,7 @@ def test_checkpoints_beside_a_wait_are_stored_before_the_claim_is_given_up(app):
 @pytest.mark.parametrize(
     ("step", "said"),
     [
-        (lambda ctx: [ctx.checkpoint("a", int), ctx.sleep("a", 1)], "'a' twice"),
+        (lambda ctx: [ctx.checkpoint("a", int), ctx.checkpoint("a", int)], "'a' twice"),
         (lambda ctx: ctx.checkpoint("a", lambda: float("nan")), "checkpoint 'a'"),
         (lambda ctx: ctx.checkpoint("a", lambda: asyncio.sleep(0)), "acheckpoint"),
         (lambda ctx: ctx.checkpoint("", int), "is empty"),

@@ -460,16 +460,6 @@ def test_work_beside_a_wait_in_a_task_group_happens_once(app, nested):
     assert sent == ["began", "sent", "next"]
 
 
-async def either(ctx):
-    waits = [asyncio.ensure_future(ctx.await_for(name)) for name in ("yes", "no")]
-    await asyncio.gather(*waits, return_exceptions=True)
-
-
-async def two_calls(ctx):
-    async with asyncio.TaskGroup() as group:
-        group.create_task(ctx.acall("a", ECHO)), group.create_task(ctx.asleep("b", 5))
-
-
 async def under_timeout(ctx):
     async with asyncio.timeout(60):
         await ctx.await_for("yes")
@@ -479,15 +469,12 @@ async def under_wait_for(ctx):
     await asyncio.wait_for(ctx.await_for("yes"), 60)
 
 
-@pytest.mark.parametrize(
-    ("step", "said"),
-    [(either, "at once"), (two_calls, "at once"), (under_timeout, "timeout="), (under_wait_for, "timeout=")],
-)
-def test_a_wait_that_could_not_work_is_refused(make_app, step, said):
-    status = drained(make_app(ECHO), one_step(step)).status()
+@pytest.mark.parametrize("step", [under_timeout, under_wait_for])
+def test_a_wait_that_could_not_work_is_refused(app, step):
+    status = drained(app, one_step(step)).status()
 
     assert (status.status, status.steps["step"].attempts) == ("compensated", 1)
-    assert said in status.error.message
+    assert "timeout=" in status.error.message
 
 
 def test_a_wait_after_an_asyncio_timeout_or_with_its_own_is_fine(app):

@@ -7,11 +7,12 @@ from typing import Literal, get_args, get_origin
 import pytest
 from freezegun import freeze_time
 
-from orchestrator import Breaker, LeaseLost, Orchestrator, Retry, Saga
+from orchestrator import Breaker, Debounce, Entity, LeaseLost, Orchestrator, Retry, Saga, workflow
 from orchestrator.events.decoding import EVENT_TYPES
 from orchestrator.events.descriptions import EventDetails, describe, describe_event
 from orchestrator.events.types import Payload
 from orchestrator.rules.claims import MoveTimeout
+from tests.conformance.booking import Booking
 from tests.fuzz import exports
 from tests.helpers import ROOT, declined, drained, one_step
 from tests.rules.spec import Given, step
@@ -109,7 +110,33 @@ def registers(app, clock):
     app.remove_trigger("waiter")
 
 
-SCENES = escalations_and_children, late_result_of_a_child, breaker, workers, decisions, registers
+def workflows_and_entities(app, clock):
+    shop, counter = Booking(), Entity("counter", state=dict)
+
+    @counter.handler
+    def count(ctx, state, other):
+        state["count"] = other and ctx.entity(counter, other).call(count)
+
+    @workflow
+    def months(ctx, month):
+        ctx.set_labels(month=month)
+        ctx.publish("month", month)
+        ctx.commit()
+        return month and ctx.continue_as_new(month - 1)
+
+    for month in (0, 1):
+        run = app.start(months, month, debounce=Debounce("plan", 1))
+    run.signal("unread")
+    app.entity(counter, "a").send(count, "b", delay=1)
+    clock.tick(2)
+    app.drain()
+    app.run(workflow(lambda ctx: ctx.first([shop.hold.start(ctx), shop.book.start(ctx, "a")]), name="race"))
+
+
+SCENES = (
+    *(escalations_and_children, late_result_of_a_child, breaker, workers, decisions, registers),
+    workflows_and_entities,
+)
 
 
 @pytest.fixture(scope="module")

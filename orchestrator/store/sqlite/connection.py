@@ -107,7 +107,9 @@ class SqliteConnection(Connection):
             compiled = statement.clause.compile(dialect=_DIALECT)
             statement.compiled["sqlite"] = str(compiled), dict(compiled.params or {})
         sql, defaults = statement.compiled["sqlite"]
-        return self._execute(sql, defaults | encode_collections(parameters)).fetchall()  # type: ignore[no-any-return]
+        result = self._execute(sql, defaults | encode_collections(parameters))
+        # On a user's connection, SQLAlchemy refuses to fetch from a statement that gives no rows.
+        return result.fetchall() if getattr(result, "returns_rows", True) else []
 
     def insert(self, statement: Insert, rows: Sequence[Row]) -> None:
         done, width = 0, len(statement.columns)

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from orchestrator.async_wrappers import awaitable
 from orchestrator.clock import now_us
@@ -23,6 +23,7 @@ from orchestrator.rules.run import StartRun
 from orchestrator.rules.seeds_and_hashes import same_value
 from orchestrator.saga.compiler import EntityState
 from orchestrator.saga.entity import Entity, check_entity_key
+from orchestrator.saga.function_types import NO_INPUT, Fields, In, Out
 from orchestrator.saga.workflow import Workflow
 from orchestrator.worker.context.calls import StepCalls
 from orchestrator.worker.context.control_flow_exceptions import (
@@ -35,9 +36,10 @@ from orchestrator.worker.context.coordination import StepRequester
 from orchestrator.worker.context.results import load_artifacts
 from orchestrator.worker.context.waits import StepWaits
 
+if TYPE_CHECKING:
+    from orchestrator.app.run import Run
+
 S = TypeVar("S")
-In = TypeVar("In")
-Out = TypeVar("Out")
 
 _AS_IT_IS = AnswerCodec[Any](lambda value: value, lambda stored: stored)
 
@@ -69,7 +71,7 @@ class EntityInRun(Generic[S]):
     def call(
         self,
         handler: Workflow[In, Out] | str,
-        input: In | None = None,
+        input: In | Fields = NO_INPUT,
         *,
         id: str | None = None,
         timeout: Duration | None = None,
@@ -83,7 +85,7 @@ class EntityInRun(Generic[S]):
     async def acall(
         self,
         handler: Workflow[In, Out] | str,
-        input: In | None = None,
+        input: In | Fields = NO_INPUT,
         *,
         id: str | None = None,
         timeout: Duration | None = None,
@@ -95,14 +97,15 @@ class EntityInRun(Generic[S]):
 
     def send(
         self,
-        handler: Workflow[In, Any] | str,
-        input: In | None = None,
+        handler: Workflow[In, Out] | str,
+        input: In | Fields = NO_INPUT,
         *,
         id: str | None = None,
         delay: Duration | None = None,
-    ) -> Any:
+    ) -> "Run[Out]":
         """Queues a call of a handler, after `delay` if that is given, and returns its `Run` at once."""
-        return self._config.run_handle(self._start(handler, input, id, delay, None, waits=False))
+        run: Run[Out] = self._config.run_handle(self._start(handler, input, id, delay, None, waits=False))
+        return run
 
     def state(self) -> S:
         """Returns the entity's state, without waiting for any handler."""

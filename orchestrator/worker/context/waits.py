@@ -85,8 +85,9 @@ class StepWaits:
         with validating():
             if not isinstance(when, datetime) or when.utcoffset() is None:
                 raise InvalidInput(f"sleep_until takes a datetime with a time zone, not {short_repr(when)}.")
-        now = to_datetime(self._state.services.config.engine.database.now_us())
-        self.wait(self._sleep_name(name), "sleep", when - now)
+        now_us = self._state.services.config.engine.database.now_us()
+        left = when - to_datetime(now_us)
+        self.wait(self._sleep_name(name), "sleep", left, until_us=now_us + left // timedelta(microseconds=1))
 
     def wait_for_signal(
         self, signal: str, timeout: Duration | None, name: str | None, payload_type: Any
