@@ -59,6 +59,8 @@ nav:
       - start/comparison.md
       - start/glossary.md
   - Guide:
+      - guide/workflows.md
+      - guide/entities.md
       - guide/sagas.md
       - guide/runs.md
       - guide/waiting.md
