@@ -4,10 +4,12 @@ import argparse
 import os
 import sys
 import time
+from itertools import count, islice
 
 from tests.simulator import campaign, report
 from tests.simulator.breaks import BREAKS
 from tests.simulator.checker import judge
+from tests.simulator.simulation import has_workflows
 
 _PROGRESS_EVERY = 5_000
 
@@ -25,8 +27,12 @@ def main(arguments=None):
     parser.add_argument(
         "--break", dest="broken", choices=BREAKS, metavar="NAME", help=f"one of {', '.join(BREAKS)}"
     )
+    parser.add_argument("--only", choices=("graphs", "workflows"), help="skip the seeds of the other kind")
     options = parser.parse_args(arguments)
     seeds, seed = range(options.first, options.first + options.seeds), options.seed
+    if options.only:
+        of_kind = (each for each in count(options.first) if has_workflows(each) == (options.only != "graphs"))
+        seeds = list(islice(of_kind, options.seeds))
     if options.broken and seed is None:
         seed = campaign.first_to_catch(options.broken, seeds)
         if seed is None:

@@ -70,3 +70,26 @@ THEMES = (
         *("cancel", "busy undo", "marker", "skip", "compact"),
     ),
 )
+
+# The rest is for the seeds whose sagas are workflows, or graphs whose steps call steps.
+OPERATIONS = (
+    *("start", "scope", "commit", "branches", "sleep", "signal", "read"),
+    *("children", "labels", "publish", "entity", "differ"),
+)
+OF_FUNCTIONS = (
+    *("error", "permanent", "retry after", "slow", "step timeout", "skip", "escalate", "fallback", "pivot"),
+    *("failing undo", "busy undo", "nested", "graph", "async", "raise", "continue", "debounce"),
+    *OPERATIONS,
+    *("run timeout", "hooks", "queue limits", "round robin", "cancel", "resolve", "stop worker", "guest"),
+    *("compact", "rebuild", "verify", "follow", "inspect"),
+)
+WEIGHTS |= dict.fromkeys(("start", "scope", "raise", "nested", "branches"), 2) | {"graph": 0.6}
+THEMES_OF_FUNCTIONS = (
+    ("start", "scope", "commit", "nested", "raise", "permanent", "cancel", "slow"),
+    ("async", "branches", "scope", "signal", "sleep", "permanent", "raise", "read"),
+    ("entity", "raise", "permanent", "cancel", "slow", "async", "resolve", "compact"),
+    ("continue", "signal", "start", "slow", "step timeout", "children", "labels", "publish", "compact"),
+    ("pivot", "scope", "commit", "start", "permanent", "raise", "resolve", "nested", "children"),
+    ("graph", "nested", "scope", "start", "error", "permanent", "fallback", "skip", "retry after"),
+    ("slow", "step timeout", "start", "scope", "raise", "busy undo", "failing undo", "compact", "hooks"),
+)

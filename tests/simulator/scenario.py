@@ -12,21 +12,21 @@ _SERVER_ONLY = ("repeated transaction", "stranger's lock")
 _OF_ASIDES = ("checkpoint", "transaction", "sleep", "signal", "children", "read", "start")
 
 
-def generate(seed):
-    return _Generator(seed).scenario()
+class Generator:
+    """Its sagas are graphs whose steps call no steps."""
 
+    features_on_offer, themes = (*OF_STEPS, *ACTS, *OF_SYSTEM, *OF_CLIENTS), THEMES
 
-class _Generator:
     def __init__(self, seed):
         self.seed, self.random = seed, random.Random(f"scenario {seed}")
         self.pick = self.random.choice
         share = self.pick((0.12, 0.25, 0.4))
-        self.theme = self.pick(THEMES) if self.chance(0.5) else ()
+        self.theme = self.pick(self.themes) if self.chance(0.5) else ()
         if self.theme:
             share /= 3
         self.features = [
             each
-            for each in (*OF_STEPS, *ACTS, *OF_SYSTEM, *OF_CLIENTS)
+            for each in self.features_on_offer
             if self.chance(0.75 if each in self.theme else share * WEIGHTS.get(each, 1))
         ]
 
@@ -37,8 +37,8 @@ class _Generator:
         """Whether the seed has it, and then whether this one step or saga does. A theme's are commoner."""
         return feature in self.features and self.chance(share + 0.2 * (feature in self.theme))
 
-    def scenario(self):
-        pick, server = self.pick, self.chance(0.35)
+    def sagas(self):
+        pick = self.pick
         sagas = [self.saga("main", 1, pick((1, 1, 2, 2, 2, 3, 3, 4, 5)), "child")]
         if self.has("two versions"):
             sagas.append(self.saga("main", 2, pick((1, 2)), "child"))
@@ -56,6 +56,11 @@ class _Generator:
             _lone("chore", pick((1, 2)), pick(("compensate", "escalate"))),
             _lone("award", 1, "compensate"),
         ]
+        return sagas
+
+    def scenario(self):
+        pick, server = self.pick, self.chance(0.35)
+        sagas = self.sagas()
         return {
             "seed": self.seed,
             "features": self.features,
@@ -68,6 +73,8 @@ class _Generator:
             "workers": [self.worker(number) for number in range(pick((1, 1, 2, 2, 2, 2, 2, 3, 3, 5)))],
             "queues": self.queues(),
             "sagas": sagas,
+            # The steps that functions call, by name.
+            "called": {},
             "answers_all": self.chance(0.75),
         }
 

@@ -7,9 +7,11 @@ from operator import itemgetter
 from types import SimpleNamespace
 
 from tests.simulator.actors.clients import Clients
+from tests.simulator.actors.entity_clients import EntityClients
 from tests.simulator.actors.operators import Operators
 from tests.simulator.actors.processes import Fleet
-from tests.simulator.scenario import generate
+from tests.simulator.scenario import Generator
+from tests.simulator.workflow_scenario import WorkflowGenerator
 from tests.simulator.world import World
 
 _ROUND_S = 0.15
@@ -31,16 +33,27 @@ _WAIT = """
 """
 
 
+def has_workflows(seed):
+    return seed % 3 == 2
+
+
+def generate(seed):
+    return (WorkflowGenerator if has_workflows(seed) else Generator)(seed).scenario()
+
+
 def simulate(seed, isolation, folder):
     """Gives the evidence, as plain data. `folder` is for the archive, and is removed again."""
     world = World(generate(seed), folder)
     isolation.begin(seed, world.scheduler, world.complain)
+    world.loops = isolation.loops
     try:
         story = _Story(world)
         world.scheduler.run(world.scheduler.spawn(story.fleet.control, story.tell))
         return _evidence(world)
     finally:
+        world.loops.stop_serving()
         world.scheduler.unwind()
+        world.loops.close_coroutines()
         world.disk.wipe()
         if folder.exists():
             shutil.rmtree(folder)
@@ -51,6 +64,7 @@ class _Story:
         self.world, self.fleet = world, Fleet(world)
         self.clients = Clients(world, self.fleet)
         self.operators = Operators(world, self.fleet, self.clients)
+        self.entities = EntityClients(world, self.fleet, self.clients)
         self._errands = []
 
     def tell(self):
@@ -91,6 +105,8 @@ class _Story:
             "fact": (partial(clients.write_fact, "count"), 3),
             "trigger": (partial(clients.write_fact, "alarm"), 1),
             "decision": (clients.take_part, 6),
+            "entity": (self.entities.use, 6),
+            "debounce": (self.entities.start_debounced, 5),
             "lone task": (clients.standalone_task, 2),
             "resolve": (partial(clients.send, "answer", operators.answer_all), 5),
             "compact": (partial(clients.send, "command", operators.compact), 3),
@@ -141,7 +157,8 @@ class _Story:
         )
 
     def _is_working(self):
-        is_running = any(each.outcome is None and not each.process.is_dead for each in self.world.executions)
+        executions = self.world.executions
+        is_running = any(not (each.outcome or each.waits or each.process.is_dead) for each in executions)
         return is_running or self.world.disk.query(_UNDER_WAY)
 
     def _supply(self):
@@ -153,9 +170,11 @@ class _Story:
                 version = disk.versions.get(f"fact:{wait.get('topic')}", 0)
                 if wait["kind"] == "signal":
                     clients.give_signal(stream.removeprefix("run:"), wait["signal"], next(clients.marks))
+                elif wait.get("signals"):
+                    clients.give_signal(stream.removeprefix("run:"), wait["signals"][0], next(clients.marks))
                 elif wait["kind"] == "fact" and version <= wait.get("after_version", 0):
                     clients.put_fact(wait["topic"], version)
-                supplied |= wait["kind"] in ("signal", "fact")
+                supplied |= wait["kind"] in ("signal", "fact") or "signals" in wait
         return supplied
 
     def _take_stock(self):
@@ -166,7 +185,9 @@ class _Story:
             operators.follow()
         if world.has("verify"):
             operators.verify()
-        if "archive:files" in world.disk.versions and "run:r0" in world.disk.versions:
+        if world.scenario["called"]:
+            self.entities.read_all()
+        if ("archive:files" in world.disk.versions or world.has("continue")) and "run:r0" in world.disk.versions:
             # Starting an id again must give the same run, whatever has become of its events.
             with world.call("start", run="r0"):
                 self.clients.app.start("main", 0, id="r0")

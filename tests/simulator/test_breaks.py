@@ -9,7 +9,7 @@ from tests.simulator.checker import CHECKS
 
 
 def test_every_check_has_a_break():
-    assert {each.check for each in BREAKS.values()} == CHECKS.keys()
+    assert {each.check for each in BREAKS.values()} == CHECKS
 
 
 @pytest.mark.parametrize("name", BREAKS)

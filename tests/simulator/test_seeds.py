@@ -14,7 +14,7 @@ import pytest
 from orchestrator.events import decoding, types
 from tests.simulator import campaign, report
 from tests.simulator.checker import CHECKS
-from tests.simulator.scenario import generate
+from tests.simulator.simulation import generate
 
 SEEDS = 200
 # A change to the engine changes each seed's course, so what is rare may take more of them.
@@ -104,7 +104,7 @@ def test_every_rule_holds_and_every_feature_fault_and_clause_is_reached():
         with campaign.simulator() as evidence_of:
             pytest.fail(report.story(evidence_of(seed), tally.failed[seed]), pytrace=False)
     assert not unreached()
-    assert {check for check, _ in tally.tested} == CHECKS.keys() >= {f"rule {n}" for n in range(1, 22)}
+    assert {check for check, _ in tally.tested} == CHECKS >= {f"rule {n}" for n in range(1, 31)}
 
 
 def test_the_checker_shares_no_code_with_the_engine():

@@ -27,7 +27,7 @@ class World:
         self.reached = Counter()
         self.faults = Faults(self)
         self.scheduler.delay_of_thread = self.faults.delay_of_thread
-        self.on_crash = None
+        self.on_crash = self.loops = None
         self.processes, self.executions, self.calls = [], [], []
         # The positions that a follower of the log was given, in order.
         self.followed = []
@@ -48,7 +48,7 @@ class World:
         """User code has begun under a claim. `outcome` stays None if its process dies first."""
         scheduler = self.scheduler
         execution = SimpleNamespace(process=scheduler.process, outcome=None, error=None, value=None, **known)
-        vars(execution).update(got={}, made={}, reads={}, caught={}, calls=[], reports=[], way=None)
+        vars(execution).update(got={}, made={}, reads={}, caught={}, calls=[], reports=[], way=None, waits=0)
         self.executions.append(execution)
         return execution
 

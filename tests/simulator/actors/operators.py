@@ -5,7 +5,7 @@ from functools import partial
 from orchestrator.durations import to_datetime
 
 _ACTIONS = ("retry", "retry", "complete", "complete", "skip", "skip", "compensate", "abandon")
-_PROJECTIONS = ("runs", "tasks", "labels", "registers", "decisions", "stakes")
+_PROJECTIONS = ("runs", "tasks", "labels", "registers", "decisions", "stakes", "published")
 
 
 class Operators:

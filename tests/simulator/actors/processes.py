@@ -13,6 +13,7 @@ from orchestrator.worker.settings import settings_from
 from orchestrator.worker.worker import Worker
 from tests.simulator.actors import sagas
 from tests.simulator.actors.agents import Agent
+from tests.simulator.actors.workflows import Code
 from tests.simulator.environment.database import SimulatedDatabase
 
 _NOTE = text("INSERT INTO viewed VALUES (:position)")
@@ -32,11 +33,13 @@ class Fleet:
     def __init__(self, world):
         scenario = world.scenario
         self._world, self._scheduler = world, world.scheduler
-        self.sagas = {
-            (each["name"], each["version"]): sagas.build(world, each)
-            for each in scenario["sagas"]
-            if each["version"] is not None
-        }
+        if scenario["called"]:
+            code = Code(world)
+            self.sagas, self._entities = code.sagas, [code.till] if world.has("entity") else []
+        else:
+            described = [each for each in scenario["sagas"] if each["version"] is not None]
+            self.sagas = {(each["name"], each["version"]): sagas.build(world, each) for each in described}
+            self._entities = []
         triggers = [Trigger(self.sagas["echo", 1], on="alarm", max_depth=2)] if world.has("trigger") else []
         queues = [Queue(name, **settings) for name, settings in scenario["queues"].items()]
         self._views = [_view()] if world.has("view") else []
@@ -69,9 +72,8 @@ class Fleet:
         process = self._world.new_process(name, kind)
         process.sagas = {key: saga for key, saga in self.sagas.items() if list(key) not in lacks}
         folder = self._world.folder
-        process.app = Orchestrator(
-            folder / "unused.db", sagas=process.sagas.values(), views=self._views, archive=folder, **declared
-        )
+        declared |= {"sagas": process.sagas.values(), "entities": self._entities, "views": self._views}
+        process.app = Orchestrator(folder / "unused.db", archive=folder, **declared)
         process.app._runtime.use(SimulatedDatabase(self._world))
         process.successor = None
         return process
@@ -86,7 +88,10 @@ class Fleet:
 
         process = self._process(described["name"], "worker", described["lacks"])
         options = {name: value for name, value in described.items() if name != "lacks"}
-        with patch.object(crash_isolation, "PROCESS", crash_isolation.IsolationGate()):
+        with (
+            patch.object(crash_isolation, "PROCESS", crash_isolation.IsolationGate()),
+            patch.object(self._world.loops, "owner", process),
+        ):
             process.worker = Worker(process.app._runtime.config, settings_from(**options))
         process.successor = partial(self._start_worker, described)
         self._scheduler.spawn(process, work)

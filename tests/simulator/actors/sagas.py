@@ -19,9 +19,9 @@ def build(world, described):
             continue
         declared = saga.step(steps.forward(step), name=step["name"], **options)
         if undo is not None:
-            declared.compensate(steps.undo(undo), unfinished=undo["unfinished"], **_action_options(undo))
+            declared.compensate(steps.undo(undo), unfinished=undo["unfinished"], **action_options(undo))
     for name, hook in described["hooks"].items():
-        getattr(saga, name)(steps.hook(hook), **_action_options(hook))
+        getattr(saga, name)(steps.hook(hook), **action_options(hook))
     return saga
 
 
@@ -29,7 +29,7 @@ def retry_of(action):
     return Retry(max_attempts=action["attempts"], initial_delay=action["delay"], max_delay=0.5)
 
 
-def _action_options(action):
+def action_options(action):
     return {
         "queue": action["queue"],
         "retry": retry_of(action),
@@ -40,7 +40,7 @@ def _action_options(action):
 
 def _step_options(step, steps):
     policy, when_open = step["on_failure"], step["breaker"]
-    return _action_options(step) | {
+    return action_options(step) | {
         **steps.preparation(step),
         "after": step["after"],
         "priority": step["priority"],

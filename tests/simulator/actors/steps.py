@@ -8,7 +8,7 @@ from orchestrator import LeaseLost, Permanent, Refused, RetryAfter, RunFailed, S
 from orchestrator.worker.context.control_flow_exceptions import StoredDataMismatch, Suspended
 from tests.simulator.actors import context_calls
 
-_OUTCOMES = (
+OUTCOMES = (
     (Suspended, "suspended"),
     (RetryAfter, "retry after"),
     (Permanent, "permanent"),
@@ -75,7 +75,7 @@ class Steps:
     def fallback(self, step):
         def fallback(ctx, error):
             with self._executing(ctx) as execution:
-                self._perform(ctx, execution, _rarely_failing(step), ())
+                self._perform(ctx, execution, rarely_failing(step), ())
                 execution.value = f"stand-in by {ctx.fence}"
             return execution.value
 
@@ -99,7 +99,7 @@ class Steps:
         world, claim = self._world, (ctx.run_id, ctx.fence)
         if claim not in self._answers:
             with self._executing(ctx) as execution:
-                self._perform(ctx, execution, _rarely_failing(step), ())
+                self._perform(ctx, execution, rarely_failing(step), ())
                 count = world.random.choice((0, 1, 2, 2, 3))
                 execution.items = [f"item {number} by {ctx.fence}" for number in range(count)]
                 execution.value = (
@@ -127,7 +127,7 @@ class Steps:
         except GreenletExit:
             raise
         except BaseException as error:
-            named = (name for kind, name in _OUTCOMES if isinstance(error, kind))
+            named = (name for kind, name in OUTCOMES if isinstance(error, kind))
             execution.outcome = next(named, f"unforeseen {error!r}")
             execution.error = type(error).__name__
             raise error.__cause__ if isinstance(error, context_calls.WaitFailed) else error from None
@@ -143,19 +143,20 @@ class Steps:
         for number in range(len(its_acts) + 1):
             linger("in a step", duration_of(world, action, fate) if number == turn else 0.001)
             if number == turn:
-                self._meet(fate, ctx)
+                meet(world, fate, ctx)
             if number < len(its_acts):
                 context_calls.perform(world, ctx, execution, its_acts[number])
 
-    def _meet(self, fate, ctx):
-        if fate == "error" or (ctx.cancelled and self._world.chance(0.3)):
-            raise ConnectionError("The service did not answer.")
-        if fate == "permanent":
-            raise Permanent("The service said no.")
-        if fate == "retry after":
-            pick = self._world.random.choice
-            raise RetryAfter(pick((0, 0.1, 0.4)), pick(("task", "key", "key", "queue")))
+
+def meet(world, fate, ctx):
+    if fate == "error" or (ctx.cancelled and world.chance(0.3)):
+        raise ConnectionError("The service did not answer.")
+    if fate == "permanent":
+        raise Permanent("The service said no.")
+    if fate == "retry after":
+        pick = world.random.choice
+        raise RetryAfter(pick((0, 0.1, 0.4)), pick(("task", "key", "key", "queue")))
 
 
-def _rarely_failing(step):
+def rarely_failing(step):
     return {"takes": 0.005, "failures": {fate: share / 3 for fate, share in step["failures"].items()}}

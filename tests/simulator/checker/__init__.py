@@ -9,7 +9,10 @@ from collections import Counter
 from typing import NamedTuple
 
 from tests.simulator.checker import (
+    books,
     claims,
+    continuity,
+    entities,
     escalations,
     failures,
     families,
@@ -21,13 +24,15 @@ from tests.simulator.checker import (
     pending_undos,
     progress,
     record,
+    replays,
+    undo_order,
     undoing,
     waiting,
 )
 from tests.simulator.checker.history import History
 from tests.simulator.checker.policies import policies_hold
 
-CHECKS = {
+OF_GRAPHS = {
     "rule 1": forward.the_graph_gates_steps,
     "rule 2": claims.writes_are_fenced,
     "rule 3": claims.leases_last_as_long_as_their_holders,
@@ -53,6 +58,26 @@ CHECKS = {
     "log": record.the_log_is_whole,
     "liveness": liveness.all_comes_to_rest,
 }
+# For the seeds whose functions call steps.
+OF_WORKFLOWS = {
+    "rule 2": claims.calls_are_fenced,
+    "rule 3": claims.leases_last_as_long_as_their_holders,
+    "rule 4": claims.calls_count_their_attempts,
+    "rule 22": undo_order.calls_are_undone_in_reverse_order,
+    "rule 23": undo_order.committed_work_is_never_undone,
+    "rule 24": replays.no_finished_call_is_repeated,
+    "rule 25": replays.each_pass_gets_the_same_answers,
+    "rule 26": entities.handlers_run_one_at_a_time,
+    "rule 27": entities.a_failed_handler_changes_no_state,
+    "rule 28": books.the_books_balance,
+    "rule 29": continuity.a_run_keeps_its_input_and_signals,
+    "rule 30": continuity.a_burst_gives_one_run,
+    "policies": policies_hold,
+    "projections": record.projections_agree_with_the_log,
+    "log": record.the_log_is_whole,
+    "liveness": liveness.all_functions_come_to_rest,
+}
+CHECKS = OF_GRAPHS.keys() | OF_WORKFLOWS.keys()
 
 
 class Violation(NamedTuple):
@@ -80,7 +105,7 @@ def judge(evidence):
         if not holds:
             violations.append(Violation(name, clause, event and event.stream, event and event.seq, detail))
 
-    for name, check in CHECKS.items():
+    for name, check in (OF_WORKFLOWS if evidence.scenario["called"] else OF_GRAPHS).items():
         try:
             check(history, expect)
         except Exception:

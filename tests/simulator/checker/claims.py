@@ -12,9 +12,10 @@ from tests.simulator.checker.queries import (
 )
 
 _WRITES = ("TaskCompleted", "Checkpointed", "ChildSpawned", "WaitStarted", "TaskDeferred", "TaskReleased")
+_OF_FUNCTIONS = (*_WRITES, "AnswersStored", "WorkCommitted", "LabelsSet", "ValuePublished")
 
 
-def writes_are_fenced(history, expect):
+def _check_claims(history, expect):
     for run in history.runs:
         fence = 0
         for event in run.of_kind["TaskClaimed"]:
@@ -28,6 +29,32 @@ def writes_are_fenced(history, expect):
                 "one claim at a time holds an open task",
                 claim.start,
             )
+    for execution in history.evidence.executions:
+        expect(history.claim_of(execution), "user code runs only under a claim in the log", None, execution)
+
+
+def calls_are_fenced(history, expect):
+    _check_claims(history, expect)
+    for task in history.tasks:
+        for event in (*task.all(*_OF_FUNCTIONS), *(each.enqueued for each in task.calls)):
+            holder = task.of if task.role == "wait" else task
+            expect(_is_under_claim(holder, event.fence, event), "a function writes under its claim", event)
+        for claim in task.claims:
+            is_once = len(claim.executions) <= (claim.end.what != "TaskReleased")
+            expect(is_once, "a claim begins at most one pass", claim.start)
+
+
+def calls_count_their_attempts(history, expect):
+    """A step that calls no other makes no progress, so all its attempts count."""
+    for task in history.tasks:
+        if task.caller is not None and not task.spec["body"]:
+            _check_attempts(task, expect)
+
+
+def writes_are_fenced(history, expect):
+    _check_claims(history, expect)
+    for task in history.tasks:
+        for claim in task.claims:
             _check_execution(claim, expect)
         for event in task.events:
             if event.what in _WRITES or (event.what == "TaskFailed" and event.fence and not event.revoked):
@@ -54,8 +81,6 @@ def writes_are_fenced(history, expect):
                     for call in (claim.execution.calls if claim.execution else ())
                 )
                 expect(is_asked, "a lost claim claims no marker", event)
-    for execution in history.evidence.executions:
-        expect(history.claim_of(execution), "user code runs only under a claim in the log", None, execution)
 
 
 def _is_under_claim(task, fence, event):

@@ -25,10 +25,24 @@ class Task:
     def __init__(self, run, enqueued):
         self.run, self.enqueued, self.id = run, enqueued, enqueued.task
         self.step, self.role, self.index = enqueued.step, enqueued.role, enqueued.index
-        self.spec = run.spec["hooks"][self.step] if self.role == "hook" else run.steps[self.step]
+        self.of, self.caller = run.tasks.get(enqueued.of), None
+        if enqueued.what == "StepCalled":
+            self.of, self.caller, self.operation = None, self.of, enqueued.arguments["operation"]
+            self.spec = run.called[enqueued.function or self.step]
+        elif self.role == "hook":
+            self.spec = run.spec["hooks"][self.step]
+        else:
+            self.spec = self.of.spec if self.of else run.steps[self.step]
+        # Whether it works for a hook, or else for the run's way forward, through any number of calls.
+        above = None if self.role == "hook" else self.caller or self.of
+        self.is_of_hook = self.role == "hook" or bool(above and above.is_of_hook)
+        self.is_forward = self.role in FORWARD and (above is None or above.is_forward)
+        # The steps that it has called, its waits that are tasks, and each execution of its code.
+        self.calls, self.waits, self.passes = [], [], []
+        # What `called_work` has found out about it.
+        self.known = {}
         # Whose policies it follows.
         self.action = self.spec["undo"] if self.role == "undo" else self.spec
-        self.of = run.tasks.get(enqueued.of)
         self.events, self.claims, self.undos, self.children = [], [], [], []
         # The children that its code has not detached, and the calls that got further than any before.
         self.owned, self.progress = [], []
@@ -61,7 +75,7 @@ class Task:
         elif (what in _CLAIM_ENDS or what == "LateResult") and (claim := self.run.claims.get(event.fence)):
             if what == "LateResult":
                 claim.late = claim.late or event
-            else:
+            elif self.role != "wait":
                 claim.end = claim.end or event
         then = event.then if what == "TaskFailed" else answer
         if what == "TaskCompleted" or then == "complete":
@@ -72,12 +86,17 @@ class Task:
             self.passed = self.passed or event
         if what in ("TaskCompleted", "TaskCancelled") or then not in (None, "retry", "escalate", "abandon"):
             self.closed = self.closed or event
-        if then in ("skip", "fallback") and self.role in FORWARD:
+        if self.role == "wait" and what in ("WaitEnded", "TaskDue"):
+            self.closed = self.closed or event
+        if then in ("skip", "fallback", "raise") and self.role in FORWARD:
             self.given_up = self.given_up or event
 
 
 class Run:
-    def __init__(self, start, spec):
+    def __init__(self, start, spec, called):
+        self.called, self.known = called, {}
+        # The key of the entity whose handler it runs, if any.
+        self.entity = (start.source or {}).get("entity") and start.source["key"]
         self.id, self.start, self.spec = start.stream.removeprefix("run:"), start, spec
         self.steps = {step["name"]: step for step in spec["steps"]}
         self.events, self.tasks, self.claims = [], {}, {}
@@ -91,11 +110,15 @@ class Run:
     def note(self, event):
         self.events.append(event)
         self.of_kind[event.what].append(event)
-        if event.what == "TaskEnqueued":
+        if event.what in ("TaskEnqueued", "StepCalled"):
             task = self.tasks[event.task] = Task(self, event)
             self.of_step[task.step, task.role].append(task)
             if task.role == "undo":
                 task.of.undos.append(task)
+            elif task.caller is not None:
+                task.caller.calls.append(task)
+            elif task.role == "wait" and task.of is not None:
+                task.of.waits.append(task)
         elif event.what == "UndoStarted":
             self.undo = self.undo or event
         elif event.what == "RunAbandoned":
@@ -182,13 +205,17 @@ class History:
             self.streams[event.stream].append(event)
         for stream, events in list(self.streams.items()):
             if stream.startswith("run:"):
-                run = self.by_id[stream.removeprefix("run:")] = Run(events[0], self._spec_of(events[0]))
+                run = Run(events[0], self._spec_of(events[0]), self.scenario["called"])
+                self.by_id[run.id] = run
                 for event in events:
                     run.note(event)
         self.runs = list(self.by_id.values())
         self.tasks = [task for run in self.runs for task in run.tasks.values()]
         self.claims = [claim for task in self.tasks for claim in task.claims]
-        self._link()
+        if self.scenario["called"]:
+            self._link_functions()
+        else:
+            self._link()
 
     def calls(self, *kinds):
         return [call for call in self.evidence.calls if call.kind in kinds]
@@ -217,6 +244,20 @@ class History:
             for each in events
             if each.what == "MarkerClaimed" and claim.start.pos < each.pos < claim.end.pos
         ]
+
+    def _link_functions(self):
+        for task in self.tasks:
+            for event in task.all("ChildSpawned"):
+                child = self.by_id[event.child]
+                child.parent, child.spawned = task, event
+                task.children.append(child)
+                task.owned += [] if event.detached else [child]
+        for execution in self.evidence.executions:
+            if claim := self.claim_of(execution):
+                claim.task.passes.append(execution)
+                claim.executions.append(execution)
+                claim.execution = execution
+        self.stakes = {}
 
     def _link(self):
         for task in self.tasks:

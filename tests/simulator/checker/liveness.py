@@ -5,12 +5,30 @@ from tests.simulator.checker.events import NEVER, last
 _FORESEEN = ("ok", None, "Conflict", "Refused", "InvalidInput", "LeaseLost", "StoreError", "Unreachable")
 
 
-def all_comes_to_rest(history, expect):
-    evidence = history.evidence
+def all_functions_come_to_rest(history, expect):
+    """Runs wait for each other through entities, so any open escalation may excuse an open run."""
+    _check_no_mishap(history.evidence, expect)
+    still_open = [task for task in history.tasks if not task.closed]
+    is_with_person = any(last(task.all("TaskEscalated", "EscalationResolved")).what == "TaskEscalated" for task in still_open)
+    if history.scenario["answers_all"] or not is_with_person:
+        for run in history.runs:
+            is_over = run.status_before(NEVER.pos) and all(task.closed for task in run.tasks.values())
+            expect(is_over, "unless a person is awaited, every workflow and handler ends", run.events[-1])
+    for task in still_open:
+        latest = last(task.all("TaskEscalated", "EscalationResolved", "WaitStarted", "WaitEnded"))
+        is_waiting = latest.what == "WaitStarted" and latest.seconds is None and latest.kind != "signal"
+        expect(is_waiting or latest.what == "TaskEscalated", "an open call waits for a person, or for other work", task.enqueued)
+
+
+def _check_no_mishap(evidence, expect):
     expect(not evidence.mishaps, "no thread dies, spins or logs an error", None, "\n".join(evidence.mishaps))
     strange = [each for each in evidence.executions if (each.outcome or "").startswith("unforeseen")]
     strange += [call for call in evidence.calls if call.outcome not in _FORESEEN]
     expect(not strange, "user code meets only the errors that it should", None, strange)
+
+
+def all_comes_to_rest(history, expect):
+    _check_no_mishap(history.evidence, expect)
     undecided = {
         name for name, events in history.named("decision:").items() if events[-1].what == "DecisionEscalated"
     }

@@ -43,9 +43,9 @@ def undone_from(task):
     return min(task.run.undo, task.given_up, key=lambda event: event.pos)
 
 
-def is_compensated(task, pos):
+def is_compensated(task, pos, *, late=True):
     done = [undo.enqueued.undoes for undo in task.undos if undo.closed.pos < pos]
-    return all(debt in done for debt in owes(task, pos))
+    return all(debt in done for debt in owes(task, pos if late else 0))
 
 
 def children_are_undone(task, pos):

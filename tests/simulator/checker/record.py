@@ -2,7 +2,7 @@
 
 from hashlib import sha256
 
-from tests.simulator.checker.events import NEVER, first
+from tests.simulator.checker.events import NEVER, first, last
 
 
 def the_log_is_whole(history, expect):
@@ -28,6 +28,19 @@ def the_log_is_whole(history, expect):
     live = {row[0] for row in evidence.rows}
     for run in history.runs:
         _check_run(run, evidence.statuses.get(run.start.stream), live, expect)
+
+
+def projections_agree_with_the_log(history, expect):
+    for call in history.calls("read values"):
+        if call.outcome == "ok":
+            run = history.by_id[call.run]
+            labels = getattr(run.start, "labels", {})
+            for event in run.of_kind["LabelsSet"]:
+                labels = labels | event.labels
+            expect(call.labels == labels and call.found, "a run is found by its latest labels", run.start, call)
+            latest = last(run.of_kind["ValuePublished"])
+            is_latest = call.published == (latest.value if latest else None)
+            expect(is_latest, "a reader gets the latest published value", run.start, call)
 
 
 def _check_chains(rows, expect):

@@ -31,12 +31,16 @@ class Faults:
     def linger(self, where, seconds=0.001):
         """Let others run for about this long. It may be the last thing that this process does."""
         if not self._scheduler.is_atomic:
-            # There are far fewer places in steps than around commits.
-            rate = self._rate * (3 if where == "in a step" else 1)
-            if self._left and (fault := self._draw(self._of_process, rate)):
-                self._left -= 1
-                self._strike(fault, where)
-            self._scheduler.park(seconds * 2 * self._random.random())
+            self._scheduler.park(self.strike_or_delay(where, seconds))
+
+    def strike_or_delay(self, where, seconds):
+        """Gives how long to linger, if the process lives. An async step awaits that time itself."""
+        # There are far fewer places in steps than around commits.
+        rate = self._rate * (3 if where == "in a step" else 1)
+        if self._left and (fault := self._draw(self._of_process, rate)):
+            self._left -= 1
+            self._strike(fault, where)
+        return seconds * 2 * self._random.random()
 
     def round_trip(self):
         if self._random.random() < 0.4:

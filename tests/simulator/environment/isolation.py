@@ -4,6 +4,7 @@ It replaces the names that the engine's modules have imported. So the product ne
 the standard library keep the real things.
 """
 
+import asyncio
 import getpass
 import itertools
 import logging
@@ -16,7 +17,7 @@ import sys
 import threading
 import time
 import traceback
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from types import SimpleNamespace
@@ -24,8 +25,10 @@ from unittest.mock import patch
 
 import orchestrator.app.orchestrator  # noqa: F401 (imports every module that a simulation runs)
 from orchestrator import OrchestratorError, backoff, clock
-from orchestrator.worker import poller, settings
-from tests.simulator.environment import threads
+from orchestrator.worker import event_loop, paused_passes, poller, settings
+from tests.simulator.actors.function_bodies import FORESEEN
+from tests.simulator.environment import event_loops, threads
+from tests.simulator.environment.scheduler import current_fiber
 
 _LAYERS = tuple(
     f"orchestrator.{name}"
@@ -46,6 +49,8 @@ _LAYERS = tuple(
 )
 # In place of 15 s, which a guest that crashes would leave the others to spend on heartbeats.
 _GUEST_LEASE_S = 1.5
+# In place of a minute, so that a function stays alive through some waits and is replayed after others.
+_MAX_PAUSE_S = 0.5
 
 
 class Isolation:
@@ -55,6 +60,7 @@ class Isolation:
         self.scheduler, self.complain = scheduler, complain
         self.entropy = random.Random(f"entropy {seed}")
         self.serial = itertools.count(1)
+        self.loops = event_loop.SHARED = event_loops.SharedLoops(scheduler)
 
     def stand_ins(self):
         """Pairs of a real thing and what takes its place."""
@@ -71,6 +77,11 @@ class Isolation:
         def like(module, **own):
             return module, SimpleNamespace(**vars(module) | own)
 
+        class FiberFuture(Future):
+            def result(future, timeout=None):
+                threads.wait(self.scheduler, [future], timeout)
+                return super().result(0)
+
         real_guest = settings.for_one_run
         return [
             (real_guest, lambda run_id: replace(real_guest(run_id), lease_s=_GUEST_LEASE_S)),
@@ -79,12 +90,16 @@ class Isolation:
             (time.thread_time, steady),
             like(queue, SimpleQueue=on_fibers(threads.Queue)),
             (ThreadPoolExecutor, threads.InlineExecutor),
+            (Future, FiberFuture),
+            (wait, on_fibers(threads.wait)),
+            (paused_passes.MAX_PAUSE_S, _MAX_PAUSE_S),
             (backoff._jitter, SimpleNamespace(random=lambda: self.entropy.random())),
             (settings._serial, iter(lambda: next(self.serial), None)),
             like(time, sleep=sleep, monotonic=steady),
             like(
                 threading,
                 local=threads.Local,
+                current_thread=current_fiber,
                 Lock=on_fibers(threads.Lock),
                 Event=on_fibers(threads.Event),
                 Thread=on_fibers(threads.Thread),
@@ -105,7 +120,7 @@ class Isolation:
 
 def _unless_foreseen(kind, error, frames):
     """A traceback is slow to make, and its paths would tie the log to one checkout."""
-    foreseen = isinstance(error, OrchestratorError | ConnectionError | TimeoutError)
+    foreseen = isinstance(error, (OrchestratorError, ConnectionError, *FORESEEN))
     if foreseen or not isinstance(error, Exception):
         return [kind.__name__]
     return traceback.format_exception(kind, error, frames)
@@ -131,6 +146,11 @@ def isolated():
             for name, value in list(vars(module).items()):
                 if id(value) in stand_ins:
                     stack.enter_context(patch.object(module, name, stand_ins[id(value)]))
+        own = {"new_event_loop": lambda: event_loops.EventLoop(isolation.scheduler), "Task": event_loops.Task}
+        on_fibers = SimpleNamespace(**vars(asyncio) | own)
+        stack.enter_context(patch.multiple(event_loop, asyncio=on_fibers, SHARED=None))
+        # Loops that begin and end in any order do not put back the hooks that they have found.
+        stack.callback(sys.set_asyncgen_hooks, *sys.get_asyncgen_hooks())
         # A simulated worker has few slots, and its commits should still overlap.
         stack.enter_context(patch.object(poller, "_MIN_OVERLAPPING_REPORTS", 1))
         stack.enter_context(patch.multiple(logger, handlers=[_Complaints(isolation)], propagate=False))

@@ -1,5 +1,6 @@
 """Runs greenlets in place of threads, one at a time, in simulated time."""
 
+import asyncio
 import traceback
 from contextlib import suppress
 from heapq import heappop, heappush
@@ -25,6 +26,16 @@ class Process:
 class _Fiber(greenlet):
     # Rises each time it runs, which makes void any other wake-up of the same wait.
     ticket = 0
+    # Where it goes on: itself, or a greenlet that the engine has made in it.
+    left_in = None
+
+
+def current_fiber():
+    """Outside a simulation, this is the main greenlet."""
+    found = getcurrent()
+    while type(found) is not _Fiber and found.parent is not None:
+        found = found.parent
+    return found
 
 
 class Scheduler:
@@ -45,7 +56,7 @@ class Scheduler:
 
     @property
     def process(self):
-        return getcurrent().process
+        return current_fiber().process
 
     def now_us(self):
         return self.wall_us + int(self.now * 1_000_000)
@@ -74,20 +85,36 @@ class Scheduler:
 
     def park(self, timeout_s=None):
         """Until a `wake`, or the timeout."""
-        fiber = getcurrent()
+        fiber = current_fiber()
         if fiber.process.is_dead:
             raise GreenletExit
         assert not self.is_atomic, "a fiber waits in the middle of a write"
         if timeout_s is not None:
             self.wake(fiber, timeout_s)
-        self._hub.switch()
+        self._leave(fiber)
 
     def crash(self, process):
         """None of its code runs again, not even a `finally`, until the evidence has been taken."""
         process.is_dead = True
         process.ended = process.ended or self.now
         if process is self.process:
+            self._leave(current_fiber())
+
+    def _leave(self, fiber):
+        """asyncio keeps the running loop and task for each real thread, and all fibers share one."""
+        fiber.left_in, loop = getcurrent(), asyncio._get_running_loop()
+        if loop is None:
             self._hub.switch()
+            return
+        if task := asyncio.current_task():
+            asyncio._leave_task(loop, task)
+        asyncio._set_running_loop(None)
+        try:
+            self._hub.switch()
+        finally:
+            asyncio._set_running_loop(loop)
+            if task:
+                asyncio._enter_task(loop, task)
 
     def run(self, main):
         for _ in range(_MAX_SWITCHES):
@@ -102,7 +129,7 @@ class Scheduler:
                     self.wake(fiber, fiber.process.paused_until - at)
                 else:
                     fiber.ticket += 1
-                    fiber.switch()
+                    (fiber.left_in or fiber).switch()
         self.mishaps.append(f"The simulation was still busy after {_MAX_SWITCHES:,} switches.")
 
     def unwind(self):
@@ -112,6 +139,6 @@ class Scheduler:
         for fiber in self._fibers:
             with suppress(GreenletExit):
                 if fiber:
-                    fiber.throw()
+                    (fiber.left_in or fiber).throw()
         self._fibers.clear()
         self._due.clear()

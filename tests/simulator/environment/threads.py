@@ -3,8 +3,9 @@
 from collections import deque
 from concurrent.futures import Future
 from queue import Empty
+from types import SimpleNamespace
 
-from greenlet import getcurrent
+from tests.simulator.environment.scheduler import current_fiber
 
 
 class _Waitable:
@@ -13,7 +14,7 @@ class _Waitable:
         self._waiting = []
 
     def _wait_until(self, is_so, timeout_s):
-        scheduler, fiber = self._scheduler, getcurrent()
+        scheduler, fiber = self._scheduler, current_fiber()
         until = None if timeout_s is None else scheduler.now + timeout_s
         while not is_so():
             if until is not None and scheduler.now >= until:
@@ -56,6 +57,9 @@ class Event(_Waitable):
     def set(self):
         self._is_set = True
         self._tell()
+
+    def clear(self):
+        self._is_set = False
 
     def wait(self, timeout=None):
         return self._wait_until(self.is_set, timeout)
@@ -106,11 +110,18 @@ class Local:
     """Stands in for `threading.local`. Its values belong to fibers."""
 
     def __getattribute__(self, name):
-        values = getattr(getcurrent(), "locals", {})
+        values = getattr(current_fiber(), "locals", {})
         return values[self, name] if (self, name) in values else super().__getattribute__(name)
 
     def __setattr__(self, name, value):
-        getcurrent().locals[self, name] = value
+        current_fiber().locals[self, name] = value
+
+
+def wait(scheduler, futures, timeout=None):
+    """Stands in for `concurrent.futures.wait`, for one future."""
+    [future], is_done = futures, Event(scheduler)
+    future.add_done_callback(lambda _: is_done.set())
+    return SimpleNamespace(done={future} if is_done.wait(timeout) else set())
 
 
 class InlineExecutor:

@@ -1,0 +1,220 @@
+"""Runs the body of a generated workflow, handler or step, and notes what it does and is given.
+
+One interpreter serves sync and async functions. For a sync function, none of its `await`s ever suspends.
+
+`seen` has the answers that a flow has had so far, by operation. It is an argument of each call and the
+function's result, so the log shows on which answers the function has acted.
+"""
+
+import asyncio
+from contextlib import contextmanager
+from math import inf
+from types import SimpleNamespace
+from zlib import crc32
+
+from orchestrator import Refused, RunFailed, StepFailed
+
+DELAY_S = 0.3
+
+
+class Declined(Exception):
+    """A function's own error."""
+
+
+FORESEEN = (StepFailed, RunFailed, TimeoutError, Refused, Declined)
+
+
+def finish(coroutine):
+    """Runs a coroutine that never suspends."""
+    try:
+        coroutine.send(None)
+    except StopIteration as end:
+        return end.value
+    raise AssertionError("A sync function has awaited something.")
+
+
+class Pass:
+    """`execution.operations` gets a note for each operation begun, with the log's position on either side."""
+
+    def __init__(self, world, code, ctx, execution, *, is_async):
+        self._world, self._code, self._ctx, self._execution = world, code, ctx, execution
+        self._is_async = is_async
+
+    async def run(self, body, seen, scopes=()):
+        for operation in body:
+            try:
+                with self._noting(operation, scopes) as note:
+                    answer = await getattr(self, f"_{operation['op']}")(operation, seen, note)
+            except FORESEEN as error:
+                if operation["op"] == "raise" or not operation["caught"]:
+                    raise
+                answer = type(error).__name__
+            if answer is not None:
+                seen[operation["name"]] = answer
+
+    @contextmanager
+    def _noting(self, operation, scopes):
+        world, execution = self._world, self._execution
+        note = SimpleNamespace(operation=operation, scopes=scopes, began=world.disk.position, ended=inf)
+        note.error = None
+        execution.operations.append(note)
+        execution.waits += 1
+        try:
+            yield note
+            note.ended = world.disk.position
+        except FORESEEN as error:
+            note.error, note.ended = type(error).__name__, world.disk.position
+            note.was_cancelled, note.last_fence = self._ctx.cancelled, self._ctx.fence
+            raise
+        finally:
+            execution.waits -= 1
+
+    async def _ask(self, method, *arguments, of=None, **options):
+        """Calls a method of `ctx`, or its async form."""
+        owner = self._ctx if of is None else of
+        if self._is_async:
+            return await getattr(owner, f"a{method}")(*arguments, **options)
+        return getattr(owner, method)(*arguments, **options)
+
+    async def _call(self, operation, seen, note):
+        step, arguments = self._code.steps[operation["step"]], (self._ctx, operation["name"], dict(seen))
+        result = await step.acall(*arguments) if self._is_async else step(*arguments)
+        return "skipped" if result is None else result
+
+    async def _differ(self, operation, seen, note):
+        """Code that takes one of two ways by chance, which a function must not do."""
+        way = int(self._world.faults.are_on and self._world.chance(0.5))
+        self._execution.ways.add((operation["name"], way))
+        seen[f"way of {operation['name']}"] = way
+        return await self._call(operation, seen, note)
+
+    async def _start(self, operation, seen, note):
+        how, timeout, handles = operation["how"], operation["timeout"], []
+        for member in operation["members"]:
+            with self._noting(member, note.scopes):
+                if member["op"] == "children":
+                    handles.append(await self._ask("spawn", member["name"], member["saga"], 0))
+                else:
+                    step = self._code.steps[member["step"]]
+                    handles.append(step.start(self._ctx, member["name"], dict(seen)))
+        if how == "gather":
+            return [_brief(each) for each in await self._ask("gather", handles, timeout)]
+        if how == "first":
+            return [_brief(await self._ask("first", handles, timeout))]
+        if how == "select":
+            chosen = await self._ask("select", *operation["signals"], *handles, timeout=timeout)
+            if isinstance(chosen.source, str):
+                return {"signal": chosen.source, "payload": chosen.value}
+            winner = operation["members"][handles.index(chosen.source)]["name"]
+            return {"winner": winner, "value": "failed" if chosen.failed else _brief(chosen.value)}
+        return None
+
+    async def _scope(self, operation, seen, note):
+        async with self._ctx.scope() if self._is_async else _AsAsync(self._ctx.scope()):
+            await self.run(operation["body"], seen, (*note.scopes, operation["name"]))
+
+    async def _branches(self, operation, seen, note):
+        """The answer is the order in which the branches end."""
+        order, views = [], [dict(seen) for _ in operation["bodies"]]
+
+        async def branch(name, number):
+            try:
+                await self.run(operation["bodies"][number], views[number], note.scopes)
+            finally:
+                order.append(number)
+
+        branches = [branch(operation["name"], number) for number in range(len(views))]
+        if operation["how"] == "gather":
+            errors = await asyncio.gather(*branches, return_exceptions=True)
+        elif operation["how"] == "group":
+            errors = await _in_a_group(branches)
+        else:
+            errors = await _raced(branches)
+        for error in filter(None, errors):
+            raise error
+        for view in views:
+            seen |= view
+        return order
+
+    async def _raise(self, operation, seen, note):
+        """By its answers, so that every pass does the same."""
+        if crc32(repr((operation["name"], self._ctx.run_id, seen)).encode()) % 100 < 100 * operation["share"]:
+            raise Declined(operation["name"])
+
+    async def _commit(self, operation, seen, note):
+        if self._execution.may_commit:
+            await self._ask("commit")
+
+    async def _sleep(self, operation, seen, note):
+        await self._ask("sleep", operation["seconds"])
+
+    async def _signal(self, operation, seen, note):
+        payload = await self._ask("wait_for", operation["signal"], operation["timeout"])
+        return {"signal": operation["signal"], "payload": payload}
+
+    async def _read(self, operation, seen, note):
+        """A read counts only once something is stored after it, and the next answer may come before that."""
+        value = str(getattr(self._ctx, operation["of"])())
+        await self._ask("sleep", 0)
+        return value
+
+    async def _labels(self, operation, seen, note):
+        await self._ask("set_labels", stage=operation["name"], answers=len(seen))
+
+    async def _publish(self, operation, seen, note):
+        await self._ask("publish", "stage", {"at": operation["name"], "seen": dict(seen)})
+
+    async def _children(self, operation, seen, note):
+        name, saga, how = operation["name"], operation["saga"], operation["how"]
+        child = await self._ask("spawn", name, saga, 0, detach=how == "detach")
+        return _brief((await self._ask("gather", [child]))[0]) if how == "call" else None
+
+    async def _entity(self, operation, seen, note):
+        """The input says which task asks, and with which operation."""
+        till, how = self._ctx.entity(self._code.till, operation["key"]), operation["how"]
+        arguments = operation["handler"], f"{self._ctx.idempotency_key} {operation['name']}"
+        if how == "state":
+            state = await self._ask("state", of=till)
+            await self._ask("sleep", 0)
+            return state.get("calls", [])
+        if how == "call":
+            return _brief(await self._ask("call", *arguments, of=till, timeout=operation["timeout"]))
+        return (await self._ask("send", *arguments, of=till, delay=DELAY_S if how == "delayed" else None)).id
+
+
+def _brief(result):
+    """A workflow's result holds all its answers, which would make its caller's grow without end."""
+    return "skipped" if result is None else result["by"] if isinstance(result, dict) else result
+
+
+class _AsAsync:
+    def __init__(self, manager):
+        self._manager = manager
+
+    async def __aenter__(self):
+        self._manager.__enter__()
+
+    async def __aexit__(self, *error):
+        return self._manager.__exit__(*error)
+
+
+async def _in_a_group(branches):
+    try:
+        async with asyncio.TaskGroup() as group:
+            for each in branches:
+                group.create_task(each)
+    except ExceptionGroup as errors:
+        return errors.exceptions
+    return []
+
+
+async def _raced(branches):
+    """The first to end cancels the others."""
+    tasks = [asyncio.create_task(each) for each in branches]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+    ends = await asyncio.gather(*tasks, return_exceptions=True)
+    return [each for each in ends if not isinstance(each, asyncio.CancelledError)]
