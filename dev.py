@@ -27,7 +27,7 @@ COMMANDS = {
         ["orchestrator run sagas/logistics.py shipment --each sagas/orders.csv --id order-{order_id}"],
     ),
     "console": (["-e", ".[server]"], ["orchestrator serve sagas/logistics.py --work"]),
-    "test": (["-e", ".[all,test]", "pytest-xdist"], ["python -m pytest"]),
+    "test": (["-e", ".[all,test]", "pytest-xdist", "mypy"], ["python -m pytest"]),
     "simulate": (["-e", ".[all,test]"], ["python -m tests.simulator"]),
     "chaos": (["-e", ".[all,test]"], ["python -m tests.chaos"]),
     "soak": (["-e", ".[all,test]"], ["python -m tests.chaos.soak"]),

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic
 
 from orchestrator.app import start
 from orchestrator.app.run import Run
@@ -19,14 +19,11 @@ from orchestrator.queries import non_run_streams, runs
 from orchestrator.queries.run_status import awaited_run
 from orchestrator.queries.saga_plans import Plans
 from orchestrator.rules.state import OPEN_STATUSES
-from orchestrator.saga.entity import Entity, Key, check_entity_key
+from orchestrator.saga.entity import Entity, S, check_entity_key
+from orchestrator.saga.function_types import NO_INPUT, Fields, In, Key, Out
 from orchestrator.saga.workflow import Workflow
 from orchestrator.store import log
 from orchestrator.store.connection import Connection
-
-S = TypeVar("S")
-In = TypeVar("In")
-Out = TypeVar("Out")
 
 
 class EntityHandle(Generic[S]):
@@ -49,7 +46,7 @@ class EntityHandle(Generic[S]):
     def call(
         self,
         handler: Workflow[In, Out] | str,
-        input: In | None = None,
+        input: In | Fields = NO_INPUT,
         *,
         id: str | None = None,
         timeout: Duration | None = None,
@@ -65,7 +62,7 @@ class EntityHandle(Generic[S]):
     async def acall(
         self,
         handler: Workflow[In, Out] | str,
-        input: In | None = None,
+        input: In | Fields = NO_INPUT,
         *,
         id: str | None = None,
         timeout: Duration | None = None,
@@ -78,7 +75,7 @@ class EntityHandle(Generic[S]):
     def send(
         self,
         handler: Workflow[In, Out] | str,
-        input: In | None = None,
+        input: In | Fields = NO_INPUT,
         *,
         id: str | None = None,
         delay: Duration | None = None,
@@ -112,7 +109,7 @@ class EntityHandle(Generic[S]):
 
 
 def runs_to_execute(runtime: Runtime, run_id: str, outer: frozenset[str] = frozenset()) -> Iterator[str]:
-    """Yields what `Orchestrator.run` must execute next, after it has executed the run `run_id` as far as it can.
+    """Yields what `Orchestrator.run` must execute next, once the run `run_id` has got as far as it can.
 
     If the run waits for an entity, those are the entity's calls, and then the run again. `outer` has the runs
     that are waiting for this one.

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
 from functools import partial
 from itertools import islice
-from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Self, Unpack
 from uuid import UUID
 
 from orchestrator import current_attempt
@@ -67,8 +67,9 @@ from orchestrator.queries.view_status import ViewStatus
 from orchestrator.queries.workers import WorkerStatus
 from orchestrator.saga.codec import encode_untyped
 from orchestrator.saga.debounce import Debounce
-from orchestrator.saga.entity import Entity, Key, check_entity_key, check_entity_name
+from orchestrator.saga.entity import Entity, S, check_entity_key, check_entity_name
 from orchestrator.saga.fact import FactTypes
+from orchestrator.saga.function_types import NO_INPUT, Fields, In, Key, Out
 from orchestrator.saga.policy_validation import Source
 from orchestrator.saga.queue import Queue, plans_of
 from orchestrator.saga.registry import Registry
@@ -89,8 +90,6 @@ from orchestrator.worker.worker import Worker
 
 if TYPE_CHECKING:
     import dramatiq
-
-S = TypeVar("S")
 
 
 class Orchestrator:
@@ -184,8 +183,8 @@ class Orchestrator:
 
     def start(
         self,
-        saga: Saga | str,
-        input: Any = None,
+        saga: Saga[In, Out] | str,
+        input: In | Fields = NO_INPUT,
         *,
         id: str | None = None,
         labels: Mapping[str, LabelValue] | None = None,
@@ -193,7 +192,7 @@ class Orchestrator:
         priority: int = 0,
         debounce: Debounce | None = None,
         session: "AnySession | None" = None,
-    ) -> Run:
+    ) -> Run[Out]:
         """Records a new run for workers to execute, and returns a handle on the run.
 
         Repeating the call with the same `id`, input and options returns the existing run. With `session`,
@@ -208,14 +207,14 @@ class Orchestrator:
 
     def start_many(
         self,
-        saga: Saga | str,
-        inputs: Iterable[Any],
+        saga: Saga[In, Out] | str,
+        inputs: Iterable[In | Fields],
         *,
         ids: Iterable[str] | None = None,
         labels: Mapping[str, LabelValue] | None = None,
         priority: int = 0,
         session: "AnySession | None" = None,
-    ) -> list[Run]:
+    ) -> list[Run[Out]]:
         """Starts one run for each input, in one transaction. If any start fails, no run is started."""
         program, requests = self._runtime.registry.find(saga), start.batch_requests(inputs, ids)
         prepared = start.prepare(self._runtime, program, requests, labels, None, priority)
@@ -253,7 +252,13 @@ class Orchestrator:
         return Run(runtime, *prepared.start(session))
 
     def schedule(
-        self, name: str, saga: Saga | str, input: Any = None, *, cron: str, timezone: str = "UTC"
+        self,
+        name: str,
+        saga: Saga[In] | str,
+        input: In | Fields = NO_INPUT,
+        *,
+        cron: str,
+        timezone: str = "UTC",
     ) -> None:
         """Records a schedule, so that workers start a run of the saga at each time that matches `cron`.
 
@@ -279,7 +284,9 @@ class Orchestrator:
 
     # Executing tasks
 
-    def run(self, saga: Saga | str, input: Any = None, *, id: str | None = None) -> Run:
+    def run(
+        self, saga: Saga[In, Out] | str, input: In | Fields = NO_INPUT, *, id: str | None = None
+    ) -> Run[Out]:
         """Starts a run, and executes its steps, its child runs and its calls of entities in this process.
 
         The call returns when the run has ended, or needs something from outside, such as a signal.
@@ -294,7 +301,9 @@ class Orchestrator:
             Worker(self._runtime.config, for_one_run(run_id)).run()
         return Run(self._runtime, *prepared.ids)
 
-    async def arun(self, saga: Saga | str, input: Any = None, *, id: str | None = None) -> Run:
+    async def arun(
+        self, saga: Saga[In, Out] | str, input: In | Fields = NO_INPUT, *, id: str | None = None
+    ) -> Run[Out]:
         """Starts a run and executes it in this process, like `run`. Async steps use your event loop."""
         [run_id] = await asyncio.to_thread(
             lambda: start.prepare_to_run(self._runtime, saga, input, id).start()

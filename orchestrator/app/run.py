@@ -38,6 +38,7 @@ from orchestrator.rules.state import OPEN_STATUSES
 from orchestrator.saga import codec_metadata
 from orchestrator.saga.codec import ANY_JSON, Codec, codec_of, encode_untyped
 from orchestrator.saga.compiler import Program
+from orchestrator.saga.function_types import Out
 from orchestrator.saga.mermaid import flowchart
 from orchestrator.saga.step import Step, name_of
 from orchestrator.store import log, log_scans, orm_session
@@ -45,7 +46,6 @@ from orchestrator.store.connection import Connection
 from orchestrator.store.orm_session import AnySession
 
 T = TypeVar("T")
-Out = TypeVar("Out", covariant=True, default=Any)
 
 # The events that `despite_progress` does not ignore: each records an operator's action on a run, or
 # changes which actions are possible.
@@ -60,7 +60,8 @@ class Run(Generic[Out]):
     """A `Run` is a handle on one run, with which you wait for the run, act on it and read its history.
 
     The handle holds only the run's `id`, so every method reads the database again. The methods that read the
-    history do not need the saga's code.
+    history do not need the saga's code. To a type checker, `Run[Receipt]` is a run whose result is a
+    `Receipt`.
     """
 
     __slots__ = ("_runtime", "_stream", "id")
@@ -107,9 +108,9 @@ class Run(Generic[Out]):
         """Blocks until the run completes, and returns its result, or else the result of the step `of`.
 
         A run's result is what its workflow returned, or the result of the last step of its graph. For a step
-        that was called more than once, `of` means the first call, and "charge#2" the second. The result is decoded as the step's return type if this
-        application has the saga, and is plain JSON otherwise. Raises `RunFailed` if the run cannot complete,
-        and `TimeoutError` after `timeout`.
+        that was called more than once, `of` means the first call, and "charge#2" the second. The result is
+        decoded as the function's return type if this application has the saga, and is plain JSON otherwise.
+        Raises `RunFailed` if the run cannot complete, and `TimeoutError` after `timeout`.
         """
         return block_on(_wait_for_result(self._runtime, self._stream, timeout, of))
 
@@ -120,7 +121,7 @@ class Run(Generic[Out]):
     @overload
     async def aresult(self, timeout: Duration | None = None, *, of: str | None) -> Any: ...
     async def aresult(self, timeout: Duration | None = None, *, of: Step[Any] | str | None = None) -> Any:
-        """Waits until the run completes, and returns a step's result. This is the async form of `result`."""
+        """Waits until the run completes, and returns its result. This is the async form of `result`."""
         return await await_on(_wait_for_result(self._runtime, self._stream, timeout, of))
 
     @overload
@@ -196,7 +197,7 @@ class Run(Generic[Out]):
         )
         _send_signal(self._runtime, self.id, command, name_or_none(by, "by"), session, despite_progress)
 
-    def rerun(self, *, id: str | None = None) -> "Run":
+    def rerun(self, *, id: str | None = None) -> "Run[Out]":
         """Starts a new run with this run's input and labels, and returns the new run.
 
         The new run uses the saga's highest version if this application has the saga's code. Otherwise it uses

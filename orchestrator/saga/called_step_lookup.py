@@ -6,6 +6,8 @@ saga's code refers to, among those that the saga has called in this process, and
 process. It never chooses between two steps of the same name.
 """
 
+import dis
+import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -65,37 +67,62 @@ class CalledSteps:
         is_referred_to = step.name in self._search()
         others = self._clashes.get(step.name) or [self._known.setdefault(step.name, step)]
         for other in others:
-            # A notebook or a reloaded module declares the same step again.
-            if other is not step and (
-                is_referred_to or _origin(other) != _origin(step) or "<locals>" in _origin(step)
-            ):
-                raise DefinitionError(
-                    f"Saga {self._saga!r} uses two steps named {step.name!r}: {_origin(other)} and "
-                    f"{_origin(step)}. Calls are stored by name, so give one of them another name=."
-                )
+            if other is not step and (is_referred_to or not _is_declared_again(other, step)):
+                raise self._clash(other, step)
         self._known[step.name] = step
 
+    def check(self) -> None:
+        """Raises if the saga's code refers to two steps of one name, or to a step that cannot be stored."""
+        for steps in self._referred_to_by_name().values():
+            if len(steps) > 1:
+                raise self._clash(*steps[:2])
+            steps[0]._require_storable()
+
+    def _clash(self, one: AnyStep, other: AnyStep) -> DefinitionError:
+        return DefinitionError(
+            f"Saga {self._saga!r} uses two steps named {one.name!r}: {_origin(one)} and {_origin(other)}. "
+            "Calls are stored by name, so give one of them another name=."
+        )
+
     def _search(self) -> dict[str, list[AnyStep]]:
-        found: dict[str, list[AnyStep]] = {}
-        for step in _referred_to([*self._listed, *(each.call for each in self._functions())]):
-            found.setdefault(step.name, []).append(step)
-        for step in self._listed:
-            found[step.name] = [each for each in found[step.name] if each in self._listed]
+        found = self._referred_to_by_name()
         self._clashes = {name: steps for name, steps in found.items() if len(steps) > 1}
         known = self._known | {name: steps[0] for name, steps in found.items()}
         self._known = {name: step for name, step in known.items() if name not in self._clashes}
         self._searched_at = steady()
         return found
 
+    def _referred_to_by_name(self, *, is_exact: bool = False) -> dict[str, list[AnyStep]]:
+        found: dict[str, list[AnyStep]] = {}
+        # Most programs that have only graphs declare no such step, and need no search.
+        if not DECLARED:
+            return found
+        for step in _referred_to([*self._listed, *(each.call for each in self._functions())], is_exact):
+            found.setdefault(step.name, []).append(step)
+        for step in self._listed:
+            found[step.name] = [each for each in found[step.name] if each in self._listed]
+        # The exact search is slow, so it is used only to tell whether a clash is real.
+        if not is_exact and any(len(steps) > 1 for steps in found.values()):
+            return self._referred_to_by_name(is_exact=True)
+        return found
+
+
+def _is_declared_again(earlier: AnyStep, step: AnyStep) -> bool:
+    """Returns whether a step replaces an earlier one, as when a notebook's cell or a module is run again."""
+    old, new = (getattr(inspect.unwrap(each.fn), "__code__", None) for each in (earlier, step))
+    return old is not new and _origin(earlier) == _origin(step) and "<" not in _origin(step)
+
 
 def _origin(step: AnyStep) -> str:
-    return f"{getattr(step.fn, '__module__', '')}.{getattr(step.fn, '__qualname__', step.name)}"
+    fn = step.fn.func if isinstance(step.fn, partial) else step.fn
+    return f"{getattr(fn, '__module__', '')}.{getattr(fn, '__qualname__', type(fn).__qualname__)}"
 
 
-def _referred_to(roots: list[object]) -> Iterator[AnyStep]:
+def _referred_to(roots: list[object], is_exact: bool) -> Iterator[AnyStep]:
     """Yields the steps that some functions refer to, directly or through other functions and containers.
 
-    It calls none of the user's code, so it reads attributes only from `__dict__`.
+    It calls none of the user's code, so it reads attributes only from `__dict__`. With `is_exact`, a function
+    that has `billing.charge` and `shipping.book` is not taken to refer to `shipping.charge` too.
     """
     # Each value comes with the names in the code that refers to it. Only those attributes are followed.
     pending: list[tuple[object, frozenset[str]]] = [(root, frozenset({"__call__"})) for root in roots]
@@ -112,7 +139,12 @@ def _referred_to(roots: list[object]) -> Iterator[AnyStep]:
             pending += [(each.call, names) for each in map(step._function, CALL_PARTS.values()) if each]
         elif type(value) is FunctionType:
             names = frozenset(_names_in(value.__code__))
-            pending += [(each, names) for each in _variables_of(value, names)]
+            own = _attributes_by_variable(value.__code__) if is_exact else {}
+            pending += [(each, own.get(name, names)) for name, each in _variables_of(value, names)]
+        elif kind is MethodType:
+            method: Any = value
+            names = frozenset(_names_in(code)) if (code := getattr(method, "__code__", None)) else names
+            pending += [(method.__func__, names), (method.__self__, names)]
         else:
             pending += [(each, names) for each in _parts_of(value, names)]
 
@@ -124,14 +156,31 @@ def _names_in(code: CodeType) -> Iterator[str]:
             yield from _names_in(constant)
 
 
-def _variables_of(fn: FunctionType, names: frozenset[str]) -> Iterator[object]:
-    for cell in fn.__closure__ or ():
+def _attributes_by_variable(code: CodeType) -> dict[str, frozenset[str]]:
+    """Returns the attributes that some code reads, for each outer variable that it uses in no other way."""
+    chains: dict[str, list[list[str]]] = {}
+    pending = [code]
+    for each in pending:
+        pending += [constant for constant in each.co_consts if type(constant) is CodeType]
+        chain: list[str] = []
+        for instruction in dis.get_instructions(each):
+            if instruction.opname in ("LOAD_GLOBAL", "LOAD_DEREF"):
+                chains.setdefault(instruction.argval, []).append(chain := [])
+            elif instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+                chain.append(instruction.argval)
+            elif instruction.opname != "EXTENDED_ARG":
+                chain = []
+    return {name: frozenset().union(*uses) for name, uses in chains.items() if all(uses)}
+
+
+def _variables_of(fn: FunctionType, names: frozenset[str]) -> Iterator[tuple[str, object]]:
+    for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
         # A variable may have no value yet.
         with suppress(ValueError):
-            yield cell.cell_contents
-    yield from (*(fn.__defaults__ or ()), *(fn.__kwdefaults__ or {}).values())
+            yield name, cell.cell_contents
+    yield from (("", each) for each in (*(fn.__defaults__ or ()), *(fn.__kwdefaults__ or {}).values()))
     if not _is_library(fn.__module__):
-        yield from (fn.__globals__[name] for name in sorted(names) if name in fn.__globals__)
+        yield from ((name, fn.__globals__[name]) for name in sorted(names) if name in fn.__globals__)
 
 
 def _parts_of(value: Any, names: frozenset[str]) -> Iterable[object]:
@@ -141,7 +190,7 @@ def _parts_of(value: Any, names: frozenset[str]) -> Iterable[object]:
         return [each for each in items if type(each) not in (str, int, float)]
     if kind is partial:
         return [value.func, value.args, value.keywords]
-    if kind in (MethodType, staticmethod, classmethod):
+    if kind in (staticmethod, classmethod):
         return [value.__func__]
     is_namespace = issubclass(kind, type | ModuleType)
     if _is_library(

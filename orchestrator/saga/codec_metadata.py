@@ -9,13 +9,15 @@ validators never see it.
 import dataclasses
 import re
 from collections import deque
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from contextlib import suppress
+from copy import deepcopy
 from datetime import datetime, time, timedelta, timezone
-from typing import Any
+from typing import Any, get_origin
 from zoneinfo import ZoneInfo
 
 from pydantic import AliasChoices, BaseModel, RootModel
+from pydantic.fields import FieldInfo
 from pydantic_core import to_json
 
 UNSET = "__unset__"
@@ -99,6 +101,48 @@ def only_set(stored: Any) -> Any:
         unset = {UNSET, *unset_in(stored)}
         return {key: only_set(item) for key, item in stored.items() if key not in unset}
     return [*map(only_set, stored)] if type(stored) is list else stored
+
+
+def with_changes_set(value: Any) -> Any:
+    """Returns `value`, or a copy of it in which the fields that were changed in place count as set.
+
+    After `cart.items.append(item)`, pydantic still regards `items` as unset, so `only_set` would drop it.
+    """
+    try:
+        if next(_changed_in_place(value), None) is None:
+            return value
+    except RecursionError:
+        # The codec refuses such a value.
+        return value
+    marked = deepcopy(value)
+    for model, name in list(_changed_in_place(marked)):
+        model.__pydantic_fields_set__.add(name)
+    return marked
+
+
+def _changed_in_place(value: Any) -> Iterator[tuple[BaseModel, str]]:
+    """Yields the unset fields, of all the models within a value, that no longer hold their defaults."""
+    if isinstance(value, BaseModel):
+        for name, field in type(value).model_fields.items():
+            if name not in value.model_fields_set and _differs_from_default(value.__dict__.get(name), field):
+                yield value, name
+    parts = value if isinstance(value, list | tuple | deque) else _fields(value).values()
+    for part in value.values() if isinstance(value, dict) else parts:
+        if type(part) not in (str, int, float, bool):
+            yield from _changed_in_place(part)
+
+
+def _differs_from_default(part: Any, field: FieldInfo) -> bool:
+    if not (isinstance(part, list | dict | set | deque | BaseModel) or dataclasses.is_dataclass(part)):
+        return False
+    if field.default_factory is None:
+        return bool(part != field.default)
+    # Any other factory may give a new id or the current time, so its value cannot be compared.
+    if field.default_factory is not type(part) and get_origin(field.default_factory) is not type(part):
+        return False
+    if isinstance(part, BaseModel):
+        return bool(part.model_fields_set) or next(_changed_in_place(part), None) is not None
+    return isinstance(part, list | dict | set | deque) and bool(part)
 
 
 def unset_in(stored: dict[str, Any]) -> list[str]:

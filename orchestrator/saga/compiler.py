@@ -19,8 +19,9 @@ from orchestrator.rules.lanes import CALL_PARTS, CodeRef
 from orchestrator.rules.state import TaskState
 from orchestrator.saga.called_step_lookup import CalledSteps
 from orchestrator.saga.codec import ANY_JSON, Codec, codec_of
+from orchestrator.saga.options import AllStepOptions
 from orchestrator.saga.retry import Retry
-from orchestrator.saga.step import AllStepOptions, Section, Step, own_settings, step_plan
+from orchestrator.saga.step import Section, Step, own_settings, step_plan
 from orchestrator.saga.user_functions import Function
 
 DEFAULT_GRACE_S = 10.0
@@ -73,7 +74,7 @@ class Program:
         return step._function(code.part) if step else None
 
     def codes(self) -> list[CodeRef]:
-        """Returns an identifier for each of the saga's functions, and for those of the steps that it calls."""
+        """Returns an identifier for each function of the saga, and of the steps that it calls."""
         plan, steps = self.graph.plan, self.called.all() if self.called else []
         parts = ((step, part) for step in steps for part in CALL_PARTS.values() if step._function(part))
         return [*self.functions, *(CodeRef(plan.saga, plan.version, step.name, part) for step, part in parts)]

@@ -29,11 +29,12 @@ _RETRIES_DEFAULTS = {
 _TIME_LIMIT = 600_000
 
 
-def adapt(fn: Any, options: Any) -> tuple[Any, Any]:
+def adapt(fn: Any, options: Any, before_arguments: tuple[str, ...] = ()) -> tuple[Any, Any]:
     """Converts a Dramatiq actor to a step function, and returns that function with the step's options.
 
     The actor's own options serve as defaults for `options`. Anything that is not an actor is returned
-    unchanged, with `options`.
+    unchanged, with `options`. For a `@step`, `before_arguments` names what the function gets before the
+    call's arguments, and the actor then gets those arguments instead of the run's input.
     """
     # Dramatiq is slow to import, and whoever has an actor has imported it already.
     dramatiq = sys.modules.get("dramatiq")
@@ -43,7 +44,7 @@ def adapt(fn: Any, options: Any) -> tuple[Any, Any]:
     merged = {"queue": fn.queue_name, **options, "retry": _retry_of(settings, options.get("retry"))}
     if math.isfinite(settings.get("time_limit") or math.inf):
         merged.setdefault("timeout", settings["time_limit"] / 1000)
-    return _function_of(fn, settings), merged
+    return _function_of(fn, settings, before_arguments), merged
 
 
 def _settings_of(actor: Any, middleware: Any) -> dict[str, Any]:
@@ -84,7 +85,9 @@ def _retry_of(settings: dict[str, Any], step_retry: Any) -> Any:
     return Retry(**arguments) if arguments else None
 
 
-def _function_of(actor: Any, settings: dict[str, Any]) -> Callable[..., Any]:
+def _function_of(
+    actor: Any, settings: dict[str, Any], before_arguments: tuple[str, ...]
+) -> Callable[..., Any]:
     """Returns a step function that calls the actor's function directly, without sending a message."""
     from dramatiq.asyncio import async_to_sync
 
@@ -95,20 +98,27 @@ def _function_of(actor: Any, settings: dict[str, Any]) -> Callable[..., Any]:
     signature = signature_of(fn)
     takes_context = _takes_context(signature)
 
-    def invoke(*given: Any) -> Any:
-        args, kwargs = (given, {}) if takes_context else _arguments(actor.actor_name, fn, signature, *given)
+    def invoke(*given: Any, **named: Any) -> Any:
+        if takes_context:
+            return fn(*given, **named)
+        if before_arguments:
+            return fn(*given[len(before_arguments) :], **named)
+        args, kwargs = _arguments(actor.actor_name, fn, signature, *given)
         return fn(*args, **kwargs)
 
-    def call(*given: Any) -> Any:
+    def call(*given: Any, **named: Any) -> Any:
         with _actor_retry_rules(settings, given[0]):
-            return invoke(*given)
+            return invoke(*given, **named)
 
-    async def acall(*given: Any) -> Any:
+    async def acall(*given: Any, **named: Any) -> Any:
         with _actor_retry_rules(settings, given[0]):
-            return await invoke(*given)
+            return await invoke(*given, **named)
 
     adapter: Any = acall if is_async else call
-    if not takes_context:
+    if before_arguments and not takes_context:
+        first = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in before_arguments]
+        adapter.__signature__ = signature.replace(parameters=[*first, *signature.parameters.values()])
+    elif not takes_context:
         step_signature = inspect.signature(lambda ctx, result=None: None)
         adapter.__signature__ = step_signature.replace(return_annotation=signature.return_annotation)
     adapter.__name__, adapter.__doc__, adapter.__wrapped__ = actor.actor_name, fn.__doc__, fn

@@ -1,44 +1,52 @@
-"""This module defines `Entity`, with which users declare state under a key, and the handlers that change it."""
+"""This module defines `Entity`, which declares state under a key, and the handlers that change it."""
 
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from typing import Any, Generic, Protocol, TypeVar, Unpack, overload
-from uuid import UUID
+from numbers import Number
+from typing import TYPE_CHECKING, Any, Generic, Protocol, Unpack, overload
+
+from typing_extensions import TypeVar
 
 from orchestrator.errors import DefinitionError, InvalidInput, NotFound, did_you_mean, short_repr
-from orchestrator.limits import MAX_ENTITY_NAME_CHARS, check_key_or_affinity, check_name
-from orchestrator.saga import user_functions
+from orchestrator.limits import MAX_ENTITY_NAME_CHARS, MAX_VALUE_BYTES, check_key_or_affinity, check_name
+from orchestrator.saga import type_conflicts, user_functions
 from orchestrator.saga.annotations import Namespace
 from orchestrator.saga.codec import codec_of
 from orchestrator.saga.compiler import EntityState
+from orchestrator.saga.function_types import In, Out
+from orchestrator.saga.function_types import Key as Key
+from orchestrator.saga.user_functions import Function
 from orchestrator.saga.workflow import Workflow, WorkflowOptions
 
-S = TypeVar("S")
-S_co = TypeVar("S_co", covariant=True)
-In = TypeVar("In")
-Out = TypeVar("Out")
+if TYPE_CHECKING:
+    from orchestrator.saga.function_types import Context
 
-Key = str | int | UUID
+S = TypeVar("S", default=Any)
+S_co = TypeVar("S_co", covariant=True)
 
 
 class HandlerDecorator(Protocol[S_co]):
     """This protocol tells type checkers what `@entity.handler(...)` returns."""
 
     @overload
-    def __call__(self, fn: Callable[[Any, S_co, In], Coroutine[Any, Any, Out]], /) -> Workflow[In, Out]: ...
+    def __call__(
+        self, fn: "Callable[[Context, S_co, In], Coroutine[Any, Any, Out]]", /
+    ) -> Workflow[In, Out]: ...
     @overload
-    def __call__(self, fn: Callable[[Any, S_co], Coroutine[Any, Any, Out]], /) -> Workflow[Any, Out]: ...
+    def __call__(
+        self, fn: "Callable[[Context, S_co], Coroutine[Any, Any, Out]]", /
+    ) -> Workflow[Any, Out]: ...
     @overload
-    def __call__(self, fn: Callable[[Any, S_co, In], Out], /) -> Workflow[In, Out]: ...
+    def __call__(self, fn: "Callable[[Context, S_co, In], Out]", /) -> Workflow[In, Out]: ...
     @overload
-    def __call__(self, fn: Callable[[Any, S_co], Out], /) -> Workflow[Any, Out]: ...
+    def __call__(self, fn: "Callable[[Context, S_co], Out]", /) -> Workflow[Any, Out]: ...
 
 
 class Entity(Generic[S]):
     """An `Entity` is a kind of object, such as a cart, that has a state under each key.
 
-    `state` is the type of that state, such as a model, a dataclass or `dict`. The first state is `state()`.
-    The handlers of one key run one at a time.
+    `state` is the type of that state, such as a model, a dataclass or `dict`. The first state is `state()`,
+    so `state` may also be a function. The handlers of one key run one at a time.
     """
 
     def __init__(self, name: str, *, state: Callable[[], S]) -> None:
@@ -46,6 +54,11 @@ class Entity(Generic[S]):
         self._first, self._scope = state, Namespace(repr(state))
         self._handlers: dict[tuple[str, int], Workflow[Any, Any]] = {}
         self._compiled: EntityState | None = None
+        if not callable(state):
+            raise DefinitionError(
+                f"state= of entity {name!r} takes the state's class, such as {type(state).__name__}, or a "
+                f"function that makes the first state, and not {short_repr(state)}."
+            )
         try:
             first = state()
         except Exception as error:
@@ -53,11 +66,12 @@ class Entity(Generic[S]):
                 f"The first state of entity {name!r} is {user_functions.name_of(state)}(), which fails: "
                 f"{short_repr(error)}. Give state= a class whose fields all have defaults."
             ) from error
-        if isinstance(first, str | int | float | tuple | frozenset | None):
+        if isinstance(first, str | bytes | Number | tuple | frozenset | None):
             raise DefinitionError(
-                f"The state of entity {name!r} is a {type(first).__name__}, which a handler cannot change. "
-                "Put it in a model, a dataclass or a dict."
+                f"The state of entity {name!r} has the type {type(first).__name__}, which a handler cannot "
+                "change. Put it in a model, a dataclass or a dict."
             )
+        self._class = type(first)
         # See `Step.__init__`.
         with suppress(DefinitionError):
             self._state(imports=False)
@@ -68,7 +82,7 @@ class Entity(Generic[S]):
     @overload
     def handler(
         self,
-        fn: Callable[[Any, S, In], Coroutine[Any, Any, Out]],
+        fn: "Callable[[Context, S, In], Coroutine[Any, Any, Out]]",
         /,
         *,
         name: str | None = None,
@@ -77,7 +91,7 @@ class Entity(Generic[S]):
     @overload
     def handler(
         self,
-        fn: Callable[[Any, S], Coroutine[Any, Any, Out]],
+        fn: "Callable[[Context, S], Coroutine[Any, Any, Out]]",
         /,
         *,
         name: str | None = None,
@@ -86,7 +100,7 @@ class Entity(Generic[S]):
     @overload
     def handler(
         self,
-        fn: Callable[[Any, S, In], Out],
+        fn: "Callable[[Context, S, In], Out]",
         /,
         *,
         name: str | None = None,
@@ -94,7 +108,12 @@ class Entity(Generic[S]):
     ) -> Workflow[In, Out]: ...
     @overload
     def handler(
-        self, fn: Callable[[Any, S], Out], /, *, name: str | None = None, **options: Unpack[WorkflowOptions]
+        self,
+        fn: "Callable[[Context, S], Out]",
+        /,
+        *,
+        name: str | None = None,
+        **options: Unpack[WorkflowOptions],
     ) -> Workflow[Any, Out]: ...
     @overload
     def handler(
@@ -103,9 +122,10 @@ class Entity(Generic[S]):
     def handler(
         self, fn: Any = None, /, *, name: str | None = None, **options: Unpack[WorkflowOptions]
     ) -> Any:
-        """Declares `fn(ctx, state, input)` or `fn(ctx, state)` as a handler: a workflow that may change `state`.
+        """Declares `fn(ctx, state, input)` or `fn(ctx, state)` as a workflow that may change `state`.
 
-        The options are those of `@workflow`. The saga of the handler `add` of the entity `cart` is "cart.add".
+        It changes `state` in place, and its return value is the call's result. The options are those of
+        `@workflow`. The saga of the handler `add` of the entity `cart` is "cart.add".
         """
         if fn is None:
             return lambda fn: self.handler(fn, name=name, **options)
@@ -113,6 +133,13 @@ class Entity(Generic[S]):
             user_functions.name_of(fn) if name is None else name, "A handler's name", DefinitionError
         )
         handler = Workflow[Any, Any](fn, f"{self.name}.{name}", options, self._state)
+        type_conflicts.require_fit(
+            self._class,
+            handler._parameters.skipped_type(1),
+            f"Handler {handler.name!r}",
+            "the state",
+            "A handler takes ctx, the state, and then its input.",
+        )
         if self._handlers.setdefault((name, handler.version), handler) is not handler:
             raise DefinitionError(
                 f"Entity {self.name!r} has two handlers named {name!r}. Give one another name=."
@@ -132,13 +159,22 @@ class Entity(Generic[S]):
 
     def _state(self, *, imports: bool = True) -> EntityState:
         if self._compiled is None:
-            is_type = isinstance(self._first, type) or hasattr(self._first, "__origin__")
-            hint, what = self._first if is_type else type(self._first()), f"The state of entity {self.name!r}"
-            self._compiled = EntityState(
-                codec_of(hint, what, self._scope.names(), imports=imports), self._first
-            )
+            what = f"The state of entity {self.name!r}"
+            codec = codec_of(self._state_type(imports), what, self._scope.names(), imports=imports)
+            try:
+                codec.encode(self._first(), f"The first state of entity {self.name!r}", MAX_VALUE_BYTES)
+            except InvalidInput as error:
+                raise DefinitionError(str(error)) from error
+            self._compiled = EntityState(codec, self._first)
             self._scope.close()
         return self._compiled
+
+    def _state_type(self, imports: bool) -> Any:
+        if isinstance(self._first, type) or hasattr(self._first, "__origin__"):
+            return self._first
+        # A function's annotation can say more than its value, as `-> list[Item]` does.
+        hint = Function(self._first, (), f"state= of entity {self.name!r}").returns(imports=imports)
+        return self._class if hint is Any or type_conflicts.cannot_be(self._class, hint) else hint
 
 
 def check_entity_name(name: object, error: type[DefinitionError | InvalidInput] = InvalidInput) -> str:

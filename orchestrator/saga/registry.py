@@ -14,7 +14,7 @@ from orchestrator.saga.entity import Entity
 from orchestrator.saga.policy_precedence import Policies
 from orchestrator.saga.policy_validation import Source, read_policies
 from orchestrator.saga.saga import Saga
-from orchestrator.saga.step import own_settings
+from orchestrator.saga.step import Step, own_settings
 
 
 class Registry:
@@ -84,7 +84,7 @@ class Registry:
         return self.with_policies(self._sagas[name, max(versions)]._program()) if versions else None
 
     def names(self) -> list[str]:
-        return sorted({name for name, _ in list(self._sagas)})
+        return sorted({saga.name for saga in self._all()})
 
     def find(self, saga: Saga | str) -> Program:
         """Returns the compiled saga from which to start a run, with the policy file applied.
@@ -129,6 +129,8 @@ class Registry:
         return self.with_policies(self._add(entity._find(handler)))
 
     def program(self, name: str, version: int) -> Program | None:
+        if (name, version) not in self._sagas:
+            self._add_new_handlers()
         saga = self._sagas.get((name, version))
         return None if saga is None else saga._program()
 
@@ -142,10 +144,10 @@ class Registry:
 
     def codes(self) -> list[CodeRef]:
         """Returns an identifier for every function that the registered sagas have."""
-        return [code for saga in list(self._sagas.values()) for code in saga._program().codes()]
+        return [code for saga in self._all() for code in saga._program().codes()]
 
     def queues(self) -> set[str]:
-        programs = [saga._program() for saga in list(self._sagas.values())]
+        programs = [saga._program() for saga in self._all()]
         queues = {action.queue for each in programs for _, _, action in each.graph.actions()}
         for step in (step for each in programs if each.called for step in each.called.all()):
             queues |= {
@@ -155,13 +157,27 @@ class Registry:
             }
         return queues
 
+    def _all(self) -> list[Saga]:
+        self._add_new_handlers()
+        return list(self._sagas.values())
+
+    def _add_new_handlers(self) -> None:
+        """Registers the handlers that have been declared since their entity was registered."""
+        for entity in self.entities():
+            for handler in list(entity._handlers.values()):
+                if (handler.name, handler.version) not in self._sagas:
+                    self._add(handler)
+
     def _call_with_policies(self, saga: str, step: StepPlan, own: CodeSettings) -> StepPlan:
         return step if self._policies is None else self._policies.for_step(saga, step, own)
 
     def _add(self, saga: object) -> Program:
         if not isinstance(saga, Saga):
-            raise DefinitionError(f"Expected a Saga, not {short_repr(saga)}.")
+            hint = " Call it from a @workflow, and start that." if isinstance(saga, Step) else ""
+            raise DefinitionError(f"Expected a Saga or a @workflow, not {short_repr(saga)}.{hint}")
         program = saga._program()
+        if (saga.name, saga.version) not in self._sagas:
+            saga._called.check()
         if self._sagas.setdefault((saga.name, saga.version), saga) is not saga:
             raise DefinitionError(
                 f"Two sagas are named {saga.name!r} with version {saga.version}. "

@@ -1,7 +1,7 @@
-"""This module defines `Saga`, with which users declare a workflow's steps and hooks."""
+"""This module defines `Saga`, with which users declare a graph of steps, and hooks."""
 
-from collections.abc import Callable, Coroutine, Iterable
-from typing import Any, Generic, Protocol, Unpack, overload
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, Generic, Never, Protocol, Unpack, overload
 
 from typing_extensions import TypeVar
 
@@ -14,51 +14,87 @@ from orchestrator.saga.called_step import CalledStep
 from orchestrator.saga.called_step_lookup import CalledSteps
 from orchestrator.saga.codec import ANY_JSON, Codec
 from orchestrator.saga.compiler import DEFAULT_GRACE_S, Program, compile_saga
+from orchestrator.saga.function_types import Actor, In, Out, T
 from orchestrator.saga.mermaid import flowchart
-from orchestrator.saga.step import (
+from orchestrator.saga.options import (
     ActionOptions,
     AllStepOptions,
-    Each,
-    Step,
-    StepOptions,
-    hook_plan,
-    name_of,
-    step_plan,
+    ConditionalOptions,
+    OnlySkippableOptions,
+    SkippableOptions,
+    UnskippedOptions,
 )
+from orchestrator.saga.step import Step, hook_plan, name_of, step_plan
 from orchestrator.saga.user_functions import Function
 
-T = TypeVar("T")
-In = TypeVar("In", default=Any)
-Out = TypeVar("Out", default=Any)
+if TYPE_CHECKING:
+    from orchestrator.saga.function_types import AsyncStepFunction, Each, StepFunction
+
 F = TypeVar("F", bound=Callable[..., Any])
+In_co = TypeVar("In_co", covariant=True)
+# Each of these is None if a step, or one of its items, can be skipped, and is otherwise `Never`.
+Skipped = TypeVar("Skipped", covariant=True)
+SkippedItem = TypeVar("SkippedItem", covariant=True)
 
 
-class StepDecorator(Protocol):
+class StepDecorator(Protocol[In_co, Skipped]):
     """This protocol tells type checkers what `@saga.step(...)` returns."""
 
     @overload
-    def __call__(self, fn: Callable[..., Coroutine[Any, Any, T]], /) -> Step[T]: ...
+    def __call__(self, fn: Step[T] | Actor[T], /) -> Step[T | Skipped]: ...
     @overload
-    def __call__(self, fn: Callable[..., T], /) -> Step[T]: ...
+    def __call__(self, fn: "AsyncStepFunction[In_co, T]", /) -> Step[T | Skipped]: ...
+    @overload
+    def __call__(self, fn: "StepFunction[In_co, T]", /) -> Step[T | Skipped]: ...
 
 
-class EachDecorator(Protocol):
+class EachDecorator(Protocol[In_co, SkippedItem, Skipped]):
     """This protocol tells type checkers that `@saga.step(each=...)` gives a step whose result is a list."""
 
     @overload
-    def __call__(self, fn: Callable[..., Coroutine[Any, Any, T]], /) -> Step[list[T]]: ...
+    def __call__(self, fn: Actor[T], /) -> Step[list[T | SkippedItem] | Skipped]: ...
     @overload
-    def __call__(self, fn: Callable[..., T], /) -> Step[list[T]]: ...
+    def __call__(self, fn: "AsyncStepFunction[In_co, T]", /) -> Step[list[T | SkippedItem] | Skipped]: ...
+    @overload
+    def __call__(self, fn: "StepFunction[In_co, T]", /) -> Step[list[T | SkippedItem] | Skipped]: ...
 
 
 class Saga(Generic[In, Out]):
-    """A `Saga` is a workflow made of steps, each of which may have a compensation that reverses it.
+    """A `Saga` is work made of steps, each of which may have a compensation that reverses it.
+
+    `Saga(...)` declares the steps as a graph, and `@workflow` makes a `Saga` from a function.
 
     `input` is the type of a run's input. A run that has not ended within `timeout` is undone. `grace` is how
     long running steps get to stop once an undo begins. `steps` lists any `@step` that the saga's functions
     call without naming it in their code, so that every worker can find it.
+
+    To a type checker, `Saga[Order, Receipt]` takes an `Order`, and its runs give a `Receipt`. `@workflow`
+    infers both types. A graph's input type is inferred from `input`, and its result is `Any` unless you write
+    `Saga[Order, Receipt](...)`.
     """
 
+    @overload
+    def __init__(
+        self,
+        name: str,
+        *,
+        input: type[In],
+        version: int = 1,
+        timeout: Duration | None = None,
+        grace: Duration = DEFAULT_GRACE_S,
+        steps: Iterable[CalledStep[..., Any]] = (),
+    ) -> None: ...
+    @overload
+    def __init__(
+        self,
+        name: str,
+        *,
+        input: object = None,
+        version: int = 1,
+        timeout: Duration | None = None,
+        grace: Duration = DEFAULT_GRACE_S,
+        steps: Iterable[CalledStep[..., Any]] = (),
+    ) -> None: ...
     def __init__(
         self,
         name: str,
@@ -93,41 +129,151 @@ class Saga(Generic[In, Out]):
     def __repr__(self) -> str:
         return f"Saga({self.name!r}, version={self.version})"
 
-    @overload
-    def step(self, fn: Step[T], /, *, name: str | None = None, **options: Unpack[StepOptions]) -> Step[T]: ...
+    # The forms differ only in the type of the step's result. See `options`.
     @overload
     def step(
-        self,
-        fn: Callable[..., Coroutine[Any, Any, T]],
-        /,
-        *,
-        name: str | None = None,
-        **options: Unpack[StepOptions],
+        self, /, *, name: str | None = None, **options: Unpack[UnskippedOptions[In]]
+    ) -> StepDecorator[In, Never]: ...
+    @overload
+    def step(
+        self, /, *, name: str | None = None, **options: Unpack[ConditionalOptions[In]]
+    ) -> StepDecorator[In, None]: ...
+    @overload
+    def step(
+        self, /, *, name: str | None = None, **options: Unpack[SkippableOptions[In]]
+    ) -> StepDecorator[In, None]: ...
+    @overload
+    def step(
+        self, /, *, each: "Each[In]", name: str | None = None, **options: Unpack[UnskippedOptions[In]]
+    ) -> EachDecorator[In, Never, Never]: ...
+    @overload
+    def step(
+        self, /, *, each: "Each[In]", name: str | None = None, **options: Unpack[ConditionalOptions[In]]
+    ) -> EachDecorator[In, Never, None]: ...
+    @overload
+    def step(
+        self, /, *, each: "Each[In]", name: str | None = None, **options: Unpack[OnlySkippableOptions[In]]
+    ) -> EachDecorator[In, None, Never]: ...
+    @overload
+    def step(
+        self, /, *, each: "Each[In]", name: str | None = None, **options: Unpack[SkippableOptions[In]]
+    ) -> EachDecorator[In, None, None]: ...
+    @overload
+    def step(
+        self, fn: Step[T] | Actor[T], /, *, name: str | None = None, **options: Unpack[UnskippedOptions[In]]
     ) -> Step[T]: ...
     @overload
     def step(
-        self, fn: Callable[..., T], /, *, name: str | None = None, **options: Unpack[StepOptions]
+        self,
+        fn: "AsyncStepFunction[In, T]",
+        /,
+        *,
+        name: str | None = None,
+        **options: Unpack[UnskippedOptions[In]],
     ) -> Step[T]: ...
-    @overload
-    def step(self, /, *, name: str | None = None, **options: Unpack[StepOptions]) -> StepDecorator: ...
     @overload
     def step(
         self,
-        fn: Callable[..., Coroutine[Any, Any, T]],
+        fn: "StepFunction[In, T]",
         /,
         *,
-        each: Each,
         name: str | None = None,
-        **options: Unpack[StepOptions],
+        **options: Unpack[UnskippedOptions[In]],
+    ) -> Step[T]: ...
+    @overload
+    def step(
+        self, fn: Step[T] | Actor[T], /, *, name: str | None = None, **options: Unpack[ConditionalOptions[In]]
+    ) -> Step[T | None]: ...
+    @overload
+    def step(
+        self,
+        fn: "AsyncStepFunction[In, T]",
+        /,
+        *,
+        name: str | None = None,
+        **options: Unpack[ConditionalOptions[In]],
+    ) -> Step[T | None]: ...
+    @overload
+    def step(
+        self,
+        fn: "StepFunction[In, T]",
+        /,
+        *,
+        name: str | None = None,
+        **options: Unpack[ConditionalOptions[In]],
+    ) -> Step[T | None]: ...
+    @overload
+    def step(
+        self, fn: Step[T] | Actor[T], /, *, name: str | None = None, **options: Unpack[SkippableOptions[In]]
+    ) -> Step[T | None]: ...
+    @overload
+    def step(
+        self,
+        fn: "AsyncStepFunction[In, T]",
+        /,
+        *,
+        name: str | None = None,
+        **options: Unpack[SkippableOptions[In]],
+    ) -> Step[T | None]: ...
+    @overload
+    def step(
+        self,
+        fn: "StepFunction[In, T]",
+        /,
+        *,
+        name: str | None = None,
+        **options: Unpack[SkippableOptions[In]],
+    ) -> Step[T | None]: ...
+    @overload
+    def step(
+        self,
+        fn: Actor[T],
+        /,
+        *,
+        each: "Each[In]",
+        name: str | None = None,
+        **options: Unpack[UnskippedOptions[In]],
     ) -> Step[list[T]]: ...
     @overload
     def step(
-        self, fn: Callable[..., T], /, *, each: Each, name: str | None = None, **options: Unpack[StepOptions]
+        self,
+        fn: "AsyncStepFunction[In, T]",
+        /,
+        *,
+        each: "Each[In]",
+        name: str | None = None,
+        **options: Unpack[UnskippedOptions[In]],
     ) -> Step[list[T]]: ...
     @overload
     def step(
-        self, /, *, each: Each, name: str | None = None, **options: Unpack[StepOptions]
-    ) -> EachDecorator: ...
+        self,
+        fn: "StepFunction[In, T]",
+        /,
+        *,
+        each: "Each[In]",
+        name: str | None = None,
+        **options: Unpack[UnskippedOptions[In]],
+    ) -> Step[list[T]]: ...
+    @overload
+    def step(
+        self,
+        fn: "StepFunction[In] | Actor[Any]",
+        /,
+        *,
+        each: "Each[In]",
+        name: str | None = None,
+        **options: Unpack[ConditionalOptions[In]],
+    ) -> Step[Any]: ...
+    @overload
+    def step(
+        self,
+        fn: "StepFunction[In] | Actor[Any]",
+        /,
+        *,
+        each: "Each[In]",
+        name: str | None = None,
+        **options: Unpack[SkippableOptions[In]],
+    ) -> Step[Any]: ...
     def step(self, fn: Any = None, /, *, name: str | None = None, **options: Any) -> Any:
         """Declares `fn(ctx)` as a step of the saga.
 
@@ -139,11 +285,17 @@ class Saga(Generic[In, Out]):
             return lambda fn: self.step(fn, name=name, **options)
         if isinstance(fn, Step):
             return self._reuse(fn, fn.name if name is None else name, options)
+        if isinstance(fn, Saga):
+            raise DefinitionError(
+                f"{fn!r} cannot be a step of saga {self.name!r}. Write a step that runs it with ctx.call."
+            )
         fn, adapted = dramatiq_actors.adapt(fn, options)
         name = user_functions.name_of(fn) if name is None else name
         return self._add(name, Function(fn, ("ctx",), f"Step {name!r}"), adapted)
 
-    def remote(self, name: str, *, compensate: bool = False, **options: Unpack[AllStepOptions]) -> Step[Any]:
+    def remote(
+        self, name: str, *, compensate: bool = False, **options: Unpack[AllStepOptions[In]]
+    ) -> Step[Any]:
         """Declares a step that an external agent (a program in any language) claims and executes.
 
         With `compensate`, the step has a compensation, which an external agent executes too.

@@ -1,94 +1,27 @@
 """This module defines `Step`, and turns the options of steps, compensations and hooks into data to store."""
 
-from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import (
-    Any,
-    Generic,
-    Literal,
-    NamedTuple,
-    TypeAlias,
-    TypedDict,
-    TypeVar,
-    Unpack,
-    get_args,
-    overload,
-)
+from typing import Any, Generic, Literal, NamedTuple, Protocol, Unpack, get_args, overload
 
-from orchestrator.durations import Duration, seconds
+from typing_extensions import TypeVar
+
+from orchestrator.durations import seconds
 from orchestrator.errors import DefinitionError, did_you_mean
 from orchestrator.events.plan import ActionPlan, OnFailure, StepPlan
 from orchestrator.limits import MAX_PRIORITY, check_choice, check_int, check_name, check_names
 from orchestrator.rules.lanes import StepPart
 from orchestrator.saga import circuit_breaker, dramatiq_actors, user_functions
-from orchestrator.saga.circuit_breaker import Breaker
 from orchestrator.saga.codec import ANY_JSON, Codec
+from orchestrator.saga.function_types import AnyActor, C, Compensation, R, T
+from orchestrator.saga.options import ActionOptions, AllStepOptions, CompensationOptions, SharedOptions
 from orchestrator.saga.retry import COMPENSATION_RETRY, STEP_RETRY, Retry, plan_of
 from orchestrator.saga.user_functions import Function, Preparation
 
-Each: TypeAlias = Callable[[Any], Iterable[Any] | AsyncIterable[Any] | Awaitable[Iterable[Any]]]
 Section = Literal["do", "undo", "breaker"]
 
-
-T_co = TypeVar("T_co", covariant=True)
-F = TypeVar("F", bound=Callable[..., Any])
-
-
-class _SharedOptions(TypedDict, total=False):
-    """These are the keyword options that steps, compensations and hooks all accept."""
-
-    queue: str
-    retry: Retry | None
-    timeout: Duration | None
-    requires: Iterable[str]
-
-
-class ActionOptions(_SharedOptions, total=False):
-    """These are the keyword options of a hook, which a compensation accepts too."""
-
-    pin: str | None
-
-
-class _SharedStepOptions(_SharedOptions, total=False):
-    """These are the keyword options that the steps of a graph and the steps that functions call both accept."""
-
-    priority: int
-    on_failure: OnFailure | Callable[[Any, Any], Any]
-    pivot: bool
-    breaker: Breaker | None
-
-
-class CalledStepOptions(_SharedStepOptions, total=False):
-    """These are the keyword options of `@step`. The functions get `ctx` and the call's arguments."""
-
-    key: Callable[..., Any] | None
-    affinity: Callable[..., Any] | None
-    pin: str | Callable[..., Any] | None
-
-
-class StepOptions(_SharedStepOptions, total=False):
-    """These are the keyword options of a graph's step, apart from the fan-out option `each`."""
-
-    after: "Step[Any] | str | Iterable[Step[Any] | str] | None"
-    when: Callable[[Any], Any] | None
-    key: Callable[[Any], Any] | None
-    affinity: Callable[[Any], Any] | None
-    pin: str | Callable[[Any], Any] | None
-
-
-class AllStepOptions(StepOptions, total=False):
-    """These are all the options of a step.
-
-    The fan-out option `each` is declared separately because it turns the step's result type into a list.
-    """
-
-    each: Each | None
-
-
-class CompensationOptions(ActionOptions, total=False):
-    """These are the keyword options of a compensation."""
-
-    unfinished: bool
+T_co = TypeVar("T_co", covariant=True, default=Any)
+S_co = TypeVar("S_co", covariant=True)
 
 
 def step_plan(name: str, after: tuple[str, ...], options: AllStepOptions, *, remote: bool) -> StepPlan:
@@ -127,12 +60,14 @@ def with_compensation(step: StepPlan, options: CompensationOptions) -> StepPlan:
     return step.model_copy(update={"undo": undo, "undo_unfinished": bool(options.get("unfinished", True))})
 
 
-def own_settings(step: str, options: StepOptions, undo: ActionOptions) -> Iterator[tuple[str, Section, str]]:
+def own_settings(
+    step: str, options: AllStepOptions, undo: ActionOptions
+) -> Iterator[tuple[str, Section, str]]:
     """Yields the names of the retry, timeout and circuit breaker settings that a step sets in code.
 
     A policy file can give the same settings, and its general settings do not override these.
     """
-    actions: dict[Section, _SharedOptions] = {"do": options, "undo": undo}
+    actions: dict[Section, SharedOptions] = {"do": options, "undo": undo}
     for section, action in actions.items():
         if retry := action.get("retry"):
             yield from ((step, section, key) for key in retry._given)
@@ -170,8 +105,26 @@ def refuse_unknown(options: Mapping[str, object], known: Iterable[str], what: st
             raise DefinitionError(f"{option!r} is not an option of {what}.{did_you_mean(option, known)}")
 
 
+class CompensationDecorator(Protocol[S_co]):
+    """This protocol tells type checkers what `@step.compensate(...)` returns."""
+
+    @overload
+    def __call__(self, fn: AnyActor, /) -> AnyActor: ...
+    @overload
+    def __call__(
+        self: "CompensationDecorator[Step[T | None]]", fn: Callable[[C, T], R], /
+    ) -> Compensation[C, R]: ...
+    @overload
+    def __call__(
+        self: "CompensationDecorator[Step[Sequence[T | None] | None]]", fn: Callable[[C, T], R], /
+    ) -> Compensation[C, R]: ...
+
+
 class Step(Generic[T_co]):
-    """A `Step` is what `Saga.step` returns. Calling it calls your function directly, as in a unit test."""
+    """A `Step` is what `Saga.step` returns. Calling it calls your function directly, as in a unit test.
+
+    `Step[Receipt]` is a step for which `ctx.result` gives a `Receipt`.
+    """
 
     def __init__(
         self, plan: StepPlan, do: Function | None, options: AllStepOptions, changed: Callable[[], None]
@@ -208,10 +161,25 @@ class Step(Generic[T_co]):
             raise DefinitionError(f"Step {self.name!r} is remote, so it has no function to call.")
         return self._do.call(*args, **kwargs)
 
+    # Whether the result may be None depends on `unfinished`, and `_require_optional_result` checks that. The
+    # third form is for a step with `each`, whose compensation gets the result of one item.
     @overload
-    def compensate(self, fn: F, /, **options: Unpack[CompensationOptions]) -> F: ...
+    def compensate(self, fn: AnyActor, /, **options: Unpack[CompensationOptions]) -> AnyActor: ...
     @overload
-    def compensate(self, /, **options: Unpack[CompensationOptions]) -> Callable[[F], F]: ...
+    def compensate(
+        self: "Step[T | None]", fn: Callable[[C, T], R], /, **options: Unpack[CompensationOptions]
+    ) -> Compensation[C, R]: ...
+    @overload
+    def compensate(
+        self: "Step[Sequence[T | None] | None]",
+        fn: Callable[[C, T], R],
+        /,
+        **options: Unpack[CompensationOptions],
+    ) -> Compensation[C, R]: ...
+    @overload
+    def compensate(
+        self, /, **options: Unpack[CompensationOptions]
+    ) -> "CompensationDecorator[Step[T_co]]": ...
     def compensate(self, fn: Any = None, /, **options: Unpack[CompensationOptions]) -> Any:
         """Declares `fn(ctx, result)` as the step's compensation.
 
@@ -223,13 +191,13 @@ class Step(Generic[T_co]):
             raise DefinitionError(f"Step {self.name!r} is remote. Declare its undo with compensate=True.")
         if self._has_own_undo:
             raise DefinitionError(f"Step {self.name!r} already has a compensation.")
-        call, options = dramatiq_actors.adapt(fn, options)
-        self._set_undo(self._undo_function(call), options)
+        self._declare_undo(fn, options)
         self._has_own_undo = True
         return fn
 
-    def _undo_function(self, fn: Callable[..., Any]) -> Function:
-        return Function(fn, ("ctx", "result"), self._undo_name())
+    def _declare_undo(self, fn: Any, options: CompensationOptions) -> None:
+        call, options = dramatiq_actors.adapt(fn, options)
+        self._set_undo(Function(call, ("ctx", "result"), self._undo_name()), options)
 
     def _require_reusable(self) -> None:
         """Raises if a graph cannot have this step as one of its own."""

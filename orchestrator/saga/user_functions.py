@@ -182,6 +182,13 @@ class Function:
         except UNRESOLVED:
             return Any
 
+    def known_result(self) -> Any:
+        """Returns the function's annotated return type, or `Any` if that cannot be resolved yet."""
+        try:
+            return self.returns(imports=False)
+        except DefinitionError:
+            return Any
+
     def returns(self, *, imports: bool = True) -> Any:
         """Returns the function's annotated return type.
 

@@ -4,21 +4,22 @@ from collections.abc import Callable, Coroutine, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from inspect import Parameter
-from typing import Any, NoReturn, Optional, Protocol, TypedDict, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, NoReturn, Optional, Protocol, TypedDict, Unpack, overload
 
 from orchestrator.durations import Duration
 from orchestrator.errors import DefinitionError
-from orchestrator.saga import user_functions
-from orchestrator.saga.called_step import CalledStep
+from orchestrator.saga import type_conflicts, user_functions
+from orchestrator.saga.called_step import CalledStep, refuse_declared
 from orchestrator.saga.codec import Codec, codec_of
 from orchestrator.saga.compiler import EntityState, Program, WorkflowSignature
+from orchestrator.saga.function_types import In, Out
 from orchestrator.saga.parameters import Parameters
 from orchestrator.saga.saga import Saga
 from orchestrator.saga.step import refuse_unknown
 from orchestrator.saga.user_functions import Function
 
-In = TypeVar("In")
-Out = TypeVar("Out")
+if TYPE_CHECKING:
+    from orchestrator.saga.function_types import Context
 
 
 class WorkflowOptions(TypedDict, total=False):
@@ -32,7 +33,10 @@ class WorkflowOptions(TypedDict, total=False):
 
 
 class Workflow(Saga[In, Out]):
-    """A `Workflow` is the `Saga` that `@workflow` returns. `fn` is the function that you wrote."""
+    """A `Workflow` is the `Saga` that `@workflow` returns. `fn` is the function that you wrote.
+
+    To a type checker, `Workflow[Order, Receipt]` takes an `Order`, and its runs give a `Receipt`.
+    """
 
     def __init__(
         self,
@@ -44,9 +48,11 @@ class Workflow(Saga[In, Out]):
         what = f"{'Handler' if state else 'Workflow'} {name!r}"
         refuse_unknown(options, [*WorkflowOptions.__optional_keys__, "name"], f"{what[0].lower()}{what[1:]}")
         first = ("ctx", "state") if state else ("ctx",)
+        refuse_declared(fn, what)
         function = Function(fn, first, what, more=True)
         self.fn, self.__doc__, self._state = fn, fn.__doc__, state
         self._parameters = Parameters(fn, len(first), what)
+        self._parameters.require_ctx_first()
         self._input_parameter = self._only_parameter(what)
         settings: Any = {option: value for option, value in options.items() if option != "queue"}
         super().__init__(name, **settings)
@@ -55,11 +61,22 @@ class Workflow(Saga[In, Out]):
         # See `Step.__init__`.
         with suppress(DefinitionError):
             self._input_codec(imports=False)
+        claimed = type_conflicts.input_of(self._parameters.skipped_type(0))
+        if self._input and type_conflicts.cannot_be(self._input.annotation, claimed):
+            raise DefinitionError(
+                f"{what} takes its input as {type_conflicts.name_of(self._input.annotation)}, but its ctx is "
+                f"annotated as Context[{type_conflicts.name_of(claimed)}]."
+            )
 
     def __repr__(self) -> str:
         return f"Workflow({self.name!r}, version={self.version})"
 
     def __call__(self, *args: NoReturn, **kwargs: NoReturn) -> NoReturn:
+        if self._state is not None:
+            raise DefinitionError(
+                f"Handler {self.name!r} cannot be called directly. Call it through app.entity(entity, key) "
+                "or ctx.entity(entity, key), or test its function, which is its attribute fn."
+            )
         raise DefinitionError(
             f"Workflow {self.name!r} cannot be called directly. Start it with app.run({self.name}, input) or "
             f"app.start, or from another workflow with ctx.call({self.name}, input)."
@@ -69,7 +86,9 @@ class Workflow(Saga[In, Out]):
         """Returns the parameter that receives the run's input. Raises if the function needs any other."""
         positional = Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD
         parameters = list(self._parameters.signature.parameters.values())
-        own = parameters.pop(0) if parameters and parameters[0].kind in positional else None
+        # A decorator's wrapper may hide the input's parameter behind `*args`.
+        takes_one = parameters and parameters[0].kind in (*positional, Parameter.VAR_POSITIONAL)
+        own = parameters.pop(0) if takes_one else None
         for other in parameters:
             if other.default is other.empty and other.kind in (*positional, Parameter.KEYWORD_ONLY):
                 raise DefinitionError(
@@ -81,28 +100,33 @@ class Workflow(Saga[In, Out]):
     def _after(self, name: str, given: object) -> tuple[str, ...]:
         if self._steps:
             raise DefinitionError(
-                f"Workflow {self.name!r} is a function, so it has no graph to add {name!r} to. Declare the step "
-                "with @step, and call it."
+                f"Workflow {self.name!r} is a function, so it has no graph to add {name!r} to. Declare the "
+                "step with @step, and call it."
             )
         return ()
 
     def _input_codec(self, *, imports: bool = True) -> Codec:
         if self._input is None:
             what, parameter, hint = f"The input of workflow {self.name!r}", self._input_parameter, Any
-            if parameter is not None:
+            if parameter is not None and parameter.kind != Parameter.VAR_POSITIONAL:
                 hint = self._parameters.type_of(parameter.name, imports=imports)
-                if hint is not Any and parameter.default is not parameter.empty:
-                    hint = Optional[hint]  # type: ignore[assignment]  # noqa: UP045
+            if hint is Any:
+                hint = type_conflicts.input_of(self._parameters.ctx_type(imports=imports))
+            if hint is not Any and self._has_default():
+                hint = Optional[hint]  # type: ignore[assignment]  # noqa: UP045
             self._input = codec_of(hint, what, self._parameters.local_names(), imports=imports)
             self._parameters.close()
         return self._input
 
+    def _has_default(self) -> bool:
+        """Returns whether the function can be called without the input that it takes."""
+        own = self._input_parameter
+        return own is not None and (own.default is not own.empty or own.kind == Parameter.VAR_POSITIONAL)
+
     def _program(self) -> Program:
         if self._compiled is None or self._compiled.workflow is None:
-            state, own = self._state and self._state(), self._input_parameter
-            signature = WorkflowSignature(
-                state, own is not None, own is not None and own.default is not own.empty
-            )
+            state = self._state and self._state()
+            signature = WorkflowSignature(state, self._input_parameter is not None, self._has_default())
             self._compiled = replace(super()._program(), workflow=signature)
         return self._compiled
 
@@ -111,18 +135,18 @@ class WorkflowDecorator(Protocol):
     """This protocol tells type checkers what `@workflow(...)` returns."""
 
     @overload
-    def __call__(self, fn: Callable[[Any, In], Coroutine[Any, Any, Out]], /) -> Workflow[In, Out]: ...
+    def __call__(self, fn: "Callable[[Context, In], Coroutine[Any, Any, Out]]", /) -> Workflow[In, Out]: ...
     @overload
-    def __call__(self, fn: Callable[[Any], Coroutine[Any, Any, Out]], /) -> Workflow[Any, Out]: ...
+    def __call__(self, fn: "Callable[[Context[In]], Coroutine[Any, Any, Out]]", /) -> Workflow[In, Out]: ...
     @overload
-    def __call__(self, fn: Callable[[Any, In], Out], /) -> Workflow[In, Out]: ...
+    def __call__(self, fn: "Callable[[Context, In], Out]", /) -> Workflow[In, Out]: ...
     @overload
-    def __call__(self, fn: Callable[[Any], Out], /) -> Workflow[Any, Out]: ...
+    def __call__(self, fn: "Callable[[Context[In]], Out]", /) -> Workflow[In, Out]: ...
 
 
 @overload
 def workflow(
-    fn: Callable[[Any, In], Coroutine[Any, Any, Out]],
+    fn: "Callable[[Context, In], Coroutine[Any, Any, Out]]",
     /,
     *,
     name: str | None = None,
@@ -130,20 +154,20 @@ def workflow(
 ) -> Workflow[In, Out]: ...
 @overload
 def workflow(
-    fn: Callable[[Any], Coroutine[Any, Any, Out]],
+    fn: "Callable[[Context[In]], Coroutine[Any, Any, Out]]",
     /,
     *,
     name: str | None = None,
     **options: Unpack[WorkflowOptions],
-) -> Workflow[Any, Out]: ...
-@overload
-def workflow(
-    fn: Callable[[Any, In], Out], /, *, name: str | None = None, **options: Unpack[WorkflowOptions]
 ) -> Workflow[In, Out]: ...
 @overload
 def workflow(
-    fn: Callable[[Any], Out], /, *, name: str | None = None, **options: Unpack[WorkflowOptions]
-) -> Workflow[Any, Out]: ...
+    fn: "Callable[[Context, In], Out]", /, *, name: str | None = None, **options: Unpack[WorkflowOptions]
+) -> Workflow[In, Out]: ...
+@overload
+def workflow(
+    fn: "Callable[[Context[In]], Out]", /, *, name: str | None = None, **options: Unpack[WorkflowOptions]
+) -> Workflow[In, Out]: ...
 @overload
 def workflow(*, name: str | None = None, **options: Unpack[WorkflowOptions]) -> WorkflowDecorator: ...
 def workflow(fn: Any = None, /, *, name: str | None = None, **options: Unpack[WorkflowOptions]) -> Any:

@@ -12,6 +12,8 @@ from tests.helpers import PATIENCE_S, saga_of
 @pytest.mark.parametrize("facade", [Orchestrator, Run, Claim])
 def test_every_method_has_a_twin_with_its_signature(facade):
     methods = {name for name, member in vars(facade).items() if callable(member) and not name.startswith("_")}
+    # It only makes a handle, and does no I/O.
+    methods -= {"entity"}
     blocking = {
         name for name in methods - {"aworker"} if not inspect.iscoroutinefunction(getattr(facade, name))
     }

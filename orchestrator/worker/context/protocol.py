@@ -1,15 +1,16 @@
-"""This module declares and documents `Context`, the type of the `ctx` argument that every step receives."""
+"""This module declares and documents `Context`, the type of the `ctx` of every workflow and step."""
 
 import builtins
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, NoReturn, Protocol, overload
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, Protocol, overload
 from uuid import UUID
 
 from typing_extensions import TypeVar
 
 from orchestrator.durations import Duration
+from orchestrator.saga.function_types import NO_INPUT, Fields, In, Key, Out, T
 
 # These are not imported at run time, so that importing `Context` does not load the database libraries.
 if TYPE_CHECKING:
@@ -20,49 +21,56 @@ if TYPE_CHECKING:
     from orchestrator.coordination.facts.api import Facts
     from orchestrator.coordination.markers.api import Markers
     from orchestrator.saga.called_step import Call
-    from orchestrator.saga.entity import Entity, Key
+    from orchestrator.saga.entity import Entity
     from orchestrator.saga.fact import Fact
     from orchestrator.saga.saga import Saga
     from orchestrator.saga.step import Step
     from orchestrator.worker.context.entities import EntityInRun
     from orchestrator.worker.context.scopes import Scope
 
-T = TypeVar("T")
 Input = TypeVar("Input", covariant=True, default=Any)
 Deps = TypeVar("Deps", covariant=True, default=Any)
+Value = TypeVar("Value", covariant=True, default=Any)
+Source = TypeVar("Source", covariant=True, default=Any)
 
 
 @dataclass(frozen=True, slots=True)
-class Child:
+class Child(Generic[T]):
     """A `Child` is the handle of a child run, which `ctx.spawn` returns.
 
-    Pass it to `ctx.gather` or `ctx.first`. `id` is the child's run id, and `name` is the name that you gave
-    to `ctx.spawn`.
+    Pass it to `ctx.gather`, `ctx.first` or `ctx.select`. `id` is the child's run id, and `name` identifies
+    the child among those of its parent. `Child[Receipt]` is a child whose result is a `Receipt`.
     """
 
     id: str
     name: str
 
 
-class Selected:
-    """A `Selected` is what `ctx.select` returns. `source` is the signal's name or the handle that ended first.
+class Selected(Generic[Value, Source]):
+    """A `Selected` is what `ctx.select` returns. It says which source ended first, and how.
 
-    `failed` says whether that was a call or a child run that failed.
+    `source` is the signal's name or the handle that you passed. `failed` says whether that was a call or a
+    child run that failed.
     """
 
-    __slots__ = ("_value", "failed", "source")
+    __slots__ = ("_source", "_value", "failed")
 
-    def __init__(self, source: Any, value: Callable[[], Any], *, failed: bool = False) -> None:
-        self.source = source
-        self.failed = failed
+    def __init__(self, source: Source, value: Callable[[], Value], *, failed: bool = False) -> None:
+        self._source = source
         self._value = value
+        self.failed = failed
 
     def __repr__(self) -> str:
         return f"Selected({self.source!r}, failed={self.failed})"
 
     @property
-    def value(self) -> Any:
-        """The signal's payload or the handle's result. Raises `StepFailed` or `RunFailed` if it has failed."""
+    def source(self) -> Source:
+        """The name of the signal that arrived, or the handle that ended."""
+        return self._source
+
+    @property
+    def value(self) -> Value:
+        """The signal's payload or the handle's result. Raises `StepFailed` or `RunFailed` if it failed."""
         return self._value()
 
 
@@ -70,16 +78,22 @@ class Context(Protocol[Input, Deps]):
     """A `Context` is the `ctx` that a workflow or a step receives. It gives access to the run.
 
     A function may run again from its first line after a wait, a retry or a crash, and each such execution is
-    called a pass. Its calls of steps, checkpoints, child runs and waits are stored, so a later pass gets their
-    outcomes without repeating them. Values that it reads through `ctx` are stored with the next such call, so
-    later passes see the same values. Use a checkpoint's or a child's name only once in a pass.
+    called a pass. Its calls of steps, checkpoints, child runs and waits are stored, so a later pass gets
+    their outcomes without repeating them. Values that it reads through `ctx` are stored with the next such
+    call, so later passes see the same values. A pass that makes other calls than the stored ones stops before
+    any effect, and the run escalates to an operator.
 
-    A wait may free the worker by raising a `BaseException`. Do not catch that exception.
+    Waits and child runs need no names, since repeats are numbered. If you give a checkpoint, a child run or a
+    wait a name, use that name only once in a pass. A wait may free the worker by raising a `BaseException`.
+    Do not catch that exception.
+
+    To a type checker, `Context[Order, Clients]` has an `Order` as `input` and a `Clients` as `deps`. Either
+    may be left out from the right, and is then `Any`.
     """
 
     @property
     def input(self) -> Input:
-        """The input that the run was started with."""
+        """The run's input: what it was started with, or what `continue_as_new` last gave it."""
 
     @property
     def item(self) -> Any:
@@ -104,6 +118,13 @@ class Context(Protocol[Input, Deps]):
         """The id of the run at the top of this run's tree, which is `run_id` unless this is a child run."""
 
     @property
+    def entity_key(self) -> str:
+        """The key of the entity whose handler this run executes, as text.
+
+        The steps that the handler calls have it too. In any other run, it raises `DefinitionError`.
+        """
+
+    @property
     def saga(self) -> str:
         """The name of the run's saga."""
 
@@ -113,10 +134,10 @@ class Context(Protocol[Input, Deps]):
 
     @property
     def role(self) -> str:
-        """The kind of this task: `do` (a step), `undo` (a compensation), `prepare`, `fallback` or `hook`.
+        """The kind of this task: `do`, `undo`, `prepare`, `fallback` or `hook`.
 
-        A `prepare` task evaluates a step's `when`, `each`, `key` and `affinity` functions before the step
-        runs.
+        A workflow and a step are `do`, and a compensation is `undo`. A `prepare` task evaluates the `when`,
+        `each`, `key`, `affinity` and `pin` functions of a graph's step before the step runs.
         """
 
     @property
@@ -139,7 +160,8 @@ class Context(Protocol[Input, Deps]):
     def idempotency_key(self) -> str:
         """A key that is the same for every attempt of this task, and different for every other task.
 
-        Send it to the services that the step calls, so that they can recognise a repeated request.
+        Each call of a step is a task of its own. Send the key to the services that the step calls, so that
+        they can recognise a repeated request.
         """
 
     @property
@@ -186,46 +208,69 @@ class Context(Protocol[Input, Deps]):
     @overload
     def result(self, step: str) -> Any: ...
     def result(self, step: "Step[Any] | str") -> Any:
-        """Returns the result of an earlier step that this step follows, or None if that step was skipped."""
+        """Returns the result of a graph's step that this step follows, or None if that step was skipped.
+
+        A workflow has no use for this, since each of its calls returns its step's result.
+        """
 
     def now(self) -> datetime:
-        """Returns the current time in UTC. When the step runs again, this call returns the same time."""
+        """Returns the current time in UTC. In a later pass, this call returns the same time.
+
+        Use it in a workflow instead of `datetime.now`. It follows `testing.advance`.
+        """
 
     def uuid(self) -> UUID:
-        """Returns a random UUID. When the function runs again, this call returns the same one."""
+        """Returns a random UUID. In a later pass, this call returns the same one."""
 
     def random(self) -> float:
-        """Returns a random number from 0 up to 1. When the function runs again, this call returns the same."""
+        """Returns a random number from 0 up to 1. In a later pass, this call returns the same one."""
 
     def changed(self, name: str) -> bool:
         """Returns whether this run takes the new path of a change to the code, which `name` identifies.
 
-        It is False only for a run that had already got past this point before the change was deployed.
+        It is False only for a run that had got past this point before the change was deployed. Put the new
+        calls under `if ctx.changed(name)` and the old ones under `else`, until no such run is open.
         """
 
     def set_labels(self, **labels: str | float | datetime) -> None:
-        """Adds labels to the run, or replaces their values, so that `Orchestrator.runs` finds it by them."""
+        """Adds labels to the run, or replaces their values, so that `Orchestrator.runs` finds it by them.
+
+        A value is text, a number or a time.
+        """
 
     def publish(self, name: str, value: Any) -> None:
-        """Publishes a value, such as a status for a web page, which `Run.published` reads or waits for."""
+        """Publishes a value, such as a status for a web page, which `Run.published` reads or waits for.
+
+        It replaces the value that the run has published under this name before. The value is plain JSON, a
+        model or a dataclass.
+        """
 
     def commit(self) -> None:
-        """Makes final the steps and child runs that have completed. A later undo covers only what follows."""
+        """Makes final the calls and child runs that have completed.
+
+        A later failure or cancel undoes only what follows. A compensation, fallback or hook cannot commit.
+        """
 
     def scope(self) -> "Scope":
-        """Returns a context manager that undoes what its block has started, if an exception leaves the block.
+        """Returns a context manager that undoes its block's calls and child runs if the block raises.
 
-        The exception goes on once the undo has ended. In an async function, use `async with`.
+        The exception leaves the block once the undo has ended, so you can catch it and go on another way. In
+        an async function, use `async with`.
         """
 
     def continue_as_new(self, input: Any = None) -> NoReturn:
-        """Starts the workflow again under the same run id, with this input and a short history.
+        """Starts the workflow again from its top, under the same run id, with this input and a short history.
 
-        It commits, and keeps the run's labels, published values and unconsumed signals.
+        It never returns. It commits, and keeps the run's labels, published values and unconsumed signals.
+        Call it in a workflow that loops without end, since the calls between two of these are limited. Only a
+        workflow's own function can call it, and not a step or an entity's handler.
         """
 
-    def entity(self, entity: "Entity[T] | str", key: "Key") -> "EntityInRun[T]":
-        """Returns a handle on an entity, whose calls are made only once however often the function runs."""
+    def entity(self, entity: "Entity[T] | str", key: Key) -> "EntityInRun[T]":
+        """Returns a handle on the entity with this key, with which to call its handlers and read its state.
+
+        Each call is made only once, however many passes there are. It is not undone if this run is.
+        """
 
     def progress(self, done: float, total: float | None = None) -> None:
         """Reports how far the step has got, for display in the run's status.
@@ -262,42 +307,79 @@ class Context(Protocol[Input, Deps]):
     def spawn(
         self,
         name: str,
-        saga: "Saga | str",
+        saga: "Saga[In, Out] | str",
+        input: In | Fields = NO_INPUT,
+        after: Iterable[Child] | Child = (),
+        *,
+        detach: bool = False,
+    ) -> Child[Out]: ...
+    @overload
+    def spawn(
+        self,
+        saga: "Saga[In, Out]",
+        /,
+        input: In | Fields = NO_INPUT,
+        *,
+        after: Iterable[Child] | Child = (),
+        detach: bool = False,
+    ) -> Child[Out]: ...
+    def spawn(  # type: ignore[misc]
+        self,
+        name: Any,
+        saga: Any = None,
         input: Any = None,
         after: Iterable[Child] | Child = (),
         *,
         detach: bool = False,
-    ) -> Child: ...
-    @overload
-    def spawn(
-        self, saga: "Saga", input: Any = None, /, *, after: Iterable[Child] | Child = (), detach: bool = False
-    ) -> Child: ...
-    def spawn(self, *args: Any, **kwargs: Any) -> Child:
-        """Starts a child run and returns its handle. The child begins once those in `after` have completed.
+    ) -> Child:
+        """Starts a child run of a saga or a workflow, and returns its handle without waiting for it.
 
-        With `detach=True`, this run neither waits for the child nor undoes it. The name is optional.
+        The name is optional, unless you give the saga by its name. The child begins once those in `after`
+        have completed. If this run is undone, so is the child. With `detach=True` the child is independent:
+        it may outlive this run, which never undoes it.
         """
 
     @overload
     def sleep(self, duration: Duration) -> None: ...
     @overload
     def sleep(self, name: str, duration: Duration) -> None: ...
-    def sleep(self, *args: Any, **kwargs: Any) -> None:
-        """Waits for `duration` without occupying a worker. A negative duration counts as zero."""
+    def sleep(  # type: ignore[misc]
+        self, name: str | Duration | None = None, duration: Duration | None = None
+    ) -> None:
+        """Waits for `duration`, in seconds or as a `timedelta`. A negative duration counts as zero.
+
+        The wait survives a restart, and a long one occupies no worker. A name may precede the duration.
+        """
 
     def sleep_until(self, when: datetime, name: str | None = None) -> None:
-        """Waits until `when`, which needs a time zone, without occupying a worker."""
+        """Waits like `sleep` until `when`, which needs a time zone. A time in the past ends it at once."""
 
+    @overload
+    def select(
+        self, *sources: str, timeout: Duration | None = None, types: Mapping[str, Any] | None = None
+    ) -> Selected[Any, str]: ...
+    @overload
+    def select(self, *sources: "Call[T]", timeout: Duration | None = None) -> "Selected[T, Call[T]]": ...
+    @overload
+    def select(self, *sources: Child[T], timeout: Duration | None = None) -> Selected[T, Child[T]]: ...
+    @overload
     def select(
         self,
-        *sources: "str | Call[Any] | Child",
+        *sources: "str | Call | Child",
+        timeout: Duration | None = None,
+        types: Mapping[str, Any] | None = None,
+    ) -> Selected: ...
+    def select(
+        self,
+        *sources: "str | Call | Child",
         timeout: Duration | None = None,
         types: Mapping[str, Any] | None = None,
     ) -> Selected:
         """Waits for the first of several signals, given by name, and handles to end, and says which that was.
 
-        The others stay as they are. `types` gives the types of the signals' payloads, by name. Raises
-        `TimeoutError` if none ends within `timeout`.
+        A handle that has failed counts as ended. The other handles keep running, and the other signals are
+        not consumed. `types` gives the types of the signals' payloads, by name. Raises `TimeoutError` if none
+        ends within `timeout`.
         """
 
     @overload
@@ -313,7 +395,8 @@ class Context(Protocol[Input, Deps]):
     ) -> Any:
         """Waits for a signal with this name, and returns the payload of the oldest one not yet consumed.
 
-        Raises `TimeoutError` if none arrives within `timeout`.
+        The payload is decoded as `type`, and is plain JSON without it. Raises `TimeoutError` if none arrives
+        within `timeout`.
         """
 
     def wait_for_fact(
@@ -331,26 +414,49 @@ class Context(Protocol[Input, Deps]):
         outcome, nobody can override it. Raises `TimeoutError` if there is no outcome within `timeout`.
         """
 
-    def gather(self, handles: "Iterable[Call[Any] | Child]", timeout: Duration | None = None) -> list[Any]:
+    # A handle's type is invariant, so handles with mixed results fit only the second form, which gives `Any`.
+    @overload
+    def gather(self, handles: "Iterable[Call[T] | Child[T]]", timeout: Duration | None = None) -> list[T]: ...
+    @overload
+    def gather(self, handles: "Iterable[Call | Child]", timeout: Duration | None = None) -> list[Any]: ...
+    def gather(self, handles: "Iterable[Call | Child]", timeout: Duration | None = None) -> list[Any]:
         """Waits for all the given calls and child runs, and returns their results in the order of `handles`.
 
-        Raises `StepFailed` or `RunFailed` as soon as one of them ends without completing.
+        Raises `StepFailed` or `RunFailed` as soon as one of them ends without completing, and `TimeoutError`
+        after `timeout`.
         """
 
-    def first(self, handles: "Iterable[Call[Any] | Child]", timeout: Duration | None = None) -> Any:
+    @overload
+    def first(self, handles: "Iterable[Call[T] | Child[T]]", timeout: Duration | None = None) -> T: ...
+    @overload
+    def first(self, handles: "Iterable[Call | Child]", timeout: Duration | None = None) -> Any: ...
+    def first(self, handles: "Iterable[Call | Child]", timeout: Duration | None = None) -> Any:
         """Waits for the first of the given calls and child runs to complete, and returns its result.
 
-        The others are undone when the function returns. Raises `StepFailed` or `RunFailed` if none of them completes.
+        The others are undone when the function returns. Raises `StepFailed` or `RunFailed` if none of them
+        completes, and `TimeoutError` after `timeout`.
         """
 
     @overload
     def call(
-        self, name: str, saga: "Saga | str", input: Any = None, timeout: Duration | None = None
-    ) -> Any: ...
+        self,
+        name: str,
+        saga: "Saga[In, Out] | str",
+        input: In | Fields = NO_INPUT,
+        timeout: Duration | None = None,
+    ) -> Out: ...
     @overload
-    def call(self, saga: "Saga", input: Any = None, /, *, timeout: Duration | None = None) -> Any: ...
-    def call(self, *args: Any, **kwargs: Any) -> Any:
-        """Starts a child run, waits for it, and returns its result."""
+    def call(
+        self, saga: "Saga[In, Out]", /, input: In | Fields = NO_INPUT, *, timeout: Duration | None = None
+    ) -> Out: ...
+    def call(  # type: ignore[misc]
+        self, name: Any, saga: Any = None, input: Any = None, timeout: Duration | None = None
+    ) -> Any:
+        """Starts a child run like `spawn`, waits for it, and returns its result.
+
+        Raises `RunFailed` if the child does not complete, and `TimeoutError` after `timeout`. To call a step,
+        write `charge(ctx, order)` instead.
+        """
 
     async def aprogress(self, done: float, total: float | None = None) -> None:
         """The async counterpart of `progress`."""
@@ -375,24 +481,40 @@ class Context(Protocol[Input, Deps]):
     async def aspawn(
         self,
         name: str,
-        saga: "Saga | str",
+        saga: "Saga[In, Out] | str",
+        input: In | Fields = NO_INPUT,
+        after: Iterable[Child] | Child = (),
+        *,
+        detach: bool = False,
+    ) -> Child[Out]: ...
+    @overload
+    async def aspawn(
+        self,
+        saga: "Saga[In, Out]",
+        /,
+        input: In | Fields = NO_INPUT,
+        *,
+        after: Iterable[Child] | Child = (),
+        detach: bool = False,
+    ) -> Child[Out]: ...
+    async def aspawn(  # type: ignore[misc]
+        self,
+        name: Any,
+        saga: Any = None,
         input: Any = None,
         after: Iterable[Child] | Child = (),
         *,
         detach: bool = False,
-    ) -> Child: ...
-    @overload
-    async def aspawn(
-        self, saga: "Saga", input: Any = None, /, *, after: Iterable[Child] | Child = (), detach: bool = False
-    ) -> Child: ...
-    async def aspawn(self, *args: Any, **kwargs: Any) -> Child:
+    ) -> Child:
         """The async counterpart of `spawn`."""
 
     @overload
     async def asleep(self, duration: Duration) -> None: ...
     @overload
     async def asleep(self, name: str, duration: Duration) -> None: ...
-    async def asleep(self, *args: Any, **kwargs: Any) -> None:
+    async def asleep(  # type: ignore[misc]
+        self, name: str | Duration | None = None, duration: Duration | None = None
+    ) -> None:
         """The async counterpart of `sleep`."""
 
     @overload
@@ -411,9 +533,26 @@ class Context(Protocol[Input, Deps]):
     async def asleep_until(self, when: datetime, name: str | None = None) -> None:
         """The async counterpart of `sleep_until`."""
 
+    @overload
+    async def aselect(
+        self, *sources: str, timeout: Duration | None = None, types: Mapping[str, Any] | None = None
+    ) -> Selected[Any, str]: ...
+    @overload
+    async def aselect(
+        self, *sources: "Call[T]", timeout: Duration | None = None
+    ) -> "Selected[T, Call[T]]": ...
+    @overload
+    async def aselect(self, *sources: Child[T], timeout: Duration | None = None) -> Selected[T, Child[T]]: ...
+    @overload
     async def aselect(
         self,
-        *sources: "str | Call[Any] | Child",
+        *sources: "str | Call | Child",
+        timeout: Duration | None = None,
+        types: Mapping[str, Any] | None = None,
+    ) -> Selected: ...
+    async def aselect(
+        self,
+        *sources: "str | Call | Child",
         timeout: Duration | None = None,
         types: Mapping[str, Any] | None = None,
     ) -> Selected:
@@ -439,19 +578,37 @@ class Context(Protocol[Input, Deps]):
     async def adecision(self, id: "str | Decision", timeout: Duration | None = None) -> "DecisionStatus":
         """The async counterpart of `decision`, which waits for a vote, consensus or auction to end."""
 
+    @overload
     async def agather(
-        self, handles: "Iterable[Call[Any] | Child]", timeout: Duration | None = None
-    ) -> list[Any]:
-        """The async counterpart of `gather`, which waits for the results of several child runs."""
+        self, handles: "Iterable[Call[T] | Child[T]]", timeout: Duration | None = None
+    ) -> list[T]: ...
+    @overload
+    async def agather(
+        self, handles: "Iterable[Call | Child]", timeout: Duration | None = None
+    ) -> list[Any]: ...
+    async def agather(self, handles: "Iterable[Call | Child]", timeout: Duration | None = None) -> list[Any]:
+        """The async counterpart of `gather`, which waits for several calls and child runs."""
 
-    async def afirst(self, handles: "Iterable[Call[Any] | Child]", timeout: Duration | None = None) -> Any:
-        """The async counterpart of `first`, which waits for the first of several child runs to complete."""
+    @overload
+    async def afirst(self, handles: "Iterable[Call[T] | Child[T]]", timeout: Duration | None = None) -> T: ...
+    @overload
+    async def afirst(self, handles: "Iterable[Call | Child]", timeout: Duration | None = None) -> Any: ...
+    async def afirst(self, handles: "Iterable[Call | Child]", timeout: Duration | None = None) -> Any:
+        """The async counterpart of `first`, which waits for the first of several calls and child runs."""
 
     @overload
     async def acall(
-        self, name: str, saga: "Saga | str", input: Any = None, timeout: Duration | None = None
-    ) -> Any: ...
+        self,
+        name: str,
+        saga: "Saga[In, Out] | str",
+        input: In | Fields = NO_INPUT,
+        timeout: Duration | None = None,
+    ) -> Out: ...
     @overload
-    async def acall(self, saga: "Saga", input: Any = None, /, *, timeout: Duration | None = None) -> Any: ...
-    async def acall(self, *args: Any, **kwargs: Any) -> Any:
+    async def acall(
+        self, saga: "Saga[In, Out]", /, input: In | Fields = NO_INPUT, *, timeout: Duration | None = None
+    ) -> Out: ...
+    async def acall(  # type: ignore[misc]
+        self, name: Any, saga: Any = None, input: Any = None, timeout: Duration | None = None
+    ) -> Any:
         """The async counterpart of `call`, which starts a child run and waits for its result."""
