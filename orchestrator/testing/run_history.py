@@ -1,11 +1,17 @@
 """This module writes a run's history in plain words, for the message of a test that has failed."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 from orchestrator.app.run import Run
 from orchestrator.durations import in_words
-from orchestrator.events.descriptions import describe_event
+from orchestrator.events.decoding import EVENT_TYPES
+from orchestrator.events.descriptions import EventDetails, describe
 from orchestrator.events.envelope import RUN_PREFIX, Event
+from orchestrator.queries.saga_plans import Plans
+from orchestrator.store.connection import Connection
 from orchestrator.text import printable
 
 _MAX_LINES = 80
@@ -19,13 +25,30 @@ _BOOKKEEPING = {
 }
 
 
-def history(run: Run) -> str:
-    """Returns a line for each thing that happened to the run and its children, with its time since the start.
+@dataclass(slots=True)
+class _ShownRun:
+    """A `_ShownRun` has the label for a run's lines in a history, and its saga's name if that is a workflow."""
 
-    The middle of a long history is left out.
+    prefix: str
+    workflow: str | None
+
+
+def history(run: Run[Any]) -> str:
+    """Returns a line for each thing that happened to the run, with its time since the start.
+
+    That includes its calls of steps, its children, and the calls of entities that it waited for. The middle
+    of a long history is left out.
     """
-    prefixes = {run.id: ""}
-    events = sorted(_events_of_run_tree(run, prefixes), key=lambda event: event.position)
+    return history_with(run, ())
+
+
+def history_with(run: Run[Any], entity_calls: Iterable[str]) -> str:
+    """Returns the history of a run as `history` does, together with those of some calls of entities."""
+    shown: dict[str, _ShownRun] = {}
+    events = [*_events_of_run_tree(run, "", shown)]
+    for run_id in entity_calls:
+        events += _events_of_run_tree(Run(run._runtime, run_id), None, shown)
+    events.sort(key=lambda event: event.position)
     latest_of_task = {(event.stream, event.data["task"]): event for event in events if "role" in event.data}
     lines = []
     for event in events:
@@ -35,24 +58,48 @@ def history(run: Run) -> str:
         )
         if is_open_claim or event.type not in _BOOKKEEPING:
             elapsed = "+" + in_words(max((event.at - events[0].at).total_seconds(), 0))
-            prefix = prefixes[event.stream.removeprefix(RUN_PREFIX)]
-            sentence = describe_event(event, max_value_chars=_MAX_VALUE_CHARS).sentence(_MAX_VALUE_CHARS)
-            lines.append(printable(f"{elapsed:>7}  {prefix}{sentence}"))
+            own = shown[event.stream.removeprefix(RUN_PREFIX)]
+            lines.append(printable(f"{elapsed:>7}  {own.prefix}{_sentence(event, own.workflow)}"))
     if len(lines) > _MAX_LINES:
         gap = f"{'':7}  ({len(lines) - _MAX_LINES:,} lines left out)"
         lines[_MAX_LINES // 4 : -_MAX_LINES * 3 // 4] = [gap]
     return "\n".join(lines)
 
 
-def _events_of_run_tree(run: Run, prefixes: dict[str, str]) -> Iterator[Event]:
-    """Yields the events of a run and its descendants, except those that the user's steps emitted.
+def _sentence(event: Event, workflow: str | None) -> str:
+    details = EventDetails(event.stream, event.actor, _MAX_VALUE_CHARS, workflow=workflow)
+    return describe(EVENT_TYPES[event.type](**event.data), details).sentence(_MAX_VALUE_CHARS)
 
-    It also fills in `prefixes`, which maps each child run's id to the label for its lines in the history.
+
+def _events_of_run_tree(run: Run[Any], prefix: str | None, shown: dict[str, _ShownRun]) -> Iterator[Event]:
+    """Yields the events of a run and of the runs that it has started or waited for, and adds them to `shown`.
+
+    The run's lines are labelled with `prefix`, or else with its saga's name. It leaves out the events that
+    the user's steps emitted, and the waits for called steps, since the calls have lines of their own.
     """
-    for event in run.events():
-        if not event.emitted:
-            yield event
-        if event.type == "ChildSpawned" and len(prefixes) <= _MAX_CHILDREN:
-            child = event.data["child"]
-            prefixes[child] = f"{prefixes[run.id]}{event.data['name']}: "
-            yield from _events_of_run_tree(Run(run._runtime, child), prefixes)
+    if run.id in shown or len(shown) > _MAX_CHILDREN:
+        return
+    own, waits_for_calls = _ShownRun(prefix or "", None), set[int]()
+    shown[run.id] = own
+    for event in filter(lambda event: not event.emitted, run.events()):
+        data = event.data
+        if event.type == "RunStarted":
+            own.prefix = f"{data['saga']}: " if prefix is None else prefix
+            own.workflow = run._runtime.read(partial(_workflow_name, digest=data["plan"]))
+        elif event.type == "WaitStarted" and data["kind"] == "outcomes":
+            waits_for_calls.add(data["task"])
+            continue
+        elif event.type == "WaitEnded" and data["task"] in waits_for_calls:
+            waits_for_calls.remove(data["task"])
+            continue
+        yield event
+        if event.type == "ChildSpawned":
+            label = f"{own.prefix}{data['name']}: "
+            yield from _events_of_run_tree(Run(run._runtime, data["child"]), label, shown)
+        elif event.type == "WaitStarted" and data["kind"] == "entity":
+            yield from _events_of_run_tree(Run(run._runtime, data["topic"]), None, shown)
+
+
+def _workflow_name(connection: Connection, plans: Plans, digest: str) -> str | None:
+    plan = plans.graph(connection, digest).plan
+    return plan.saga if plan.workflow else None

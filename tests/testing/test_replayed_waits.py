@@ -323,13 +323,13 @@ def test_a_step_that_stays_keeps_the_calling_thread_and_is_unwound_if_the_run_tu
     assert proof.outcomes == {"compensated": 1} and "1 wait ran both ways" in str(proof)
 
 
-def test_a_wait_with_work_beside_it_is_only_entered_again_and_says_so():
+def test_a_wait_with_work_beside_it_runs_both_ways():
     async def step(ctx):
         async with asyncio.TaskGroup() as group:
             group.create_task(ctx.acheckpoint("tool", lambda: asyncio.sleep(0.001)))
             group.create_task(ctx.asleep("rest", 60))
 
-    assert "going on in place from the wait 'rest' of step 'step'" in prove(one_step(step), budget=1).left_out
+    assert "1 wait ran both ways" in str(prove(one_step(step), budget=1))
 
 
 @pytest.mark.parametrize("kind", [threading.Lock, threading.Semaphore, asyncio.Lock, asyncio.Semaphore])

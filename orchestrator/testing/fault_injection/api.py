@@ -16,13 +16,15 @@ from orchestrator.async_wrappers import await_thread
 from orchestrator.errors import InvalidInput, did_you_mean, short_repr
 from orchestrator.limits import MAX_COUNT, MAX_POSITION, check_int
 from orchestrator.queries.run_status import RunStatus
+from orchestrator.saga.entity import Key
 from orchestrator.saga.saga import Saga
 from orchestrator.testing.fault_injection import faults, result
+from orchestrator.testing.fault_injection.external_parties import Signals, external_inputs_of
 from orchestrator.testing.fault_injection.result import Proof
 from orchestrator.testing.fault_injection.sandbox import open_sandbox
 from orchestrator.testing.fault_injection.scenario_checker import ScenarioChecker, ScenarioResult
-from orchestrator.testing.fault_injection.scenario_runner import ProofSubject, Signals, external_inputs_of
 from orchestrator.testing.fault_injection.scenario_search import ScenarioFailed, ScenarioSearch
+from orchestrator.testing.fault_injection.subject import subject_of
 
 Check = Callable[[RunStatus], Any]
 
@@ -44,6 +46,8 @@ class ProveOptions(TypedDict, total=False):
     app: Orchestrator | None
     signals: Signals | None
     remote: Mapping[str, Any] | None
+    key: Key | None
+    rounds: int | None
     budget: int | None
     seed: int
     in_place: bool
@@ -59,6 +63,8 @@ def prove(
     app: Orchestrator | None = None,
     signals: Signals | None = None,
     remote: Mapping[str, Any] | None = None,
+    key: Key | None = None,
+    rounds: int | None = None,
     budget: int | None = None,
     seed: int = 0,
     in_place: bool = True,
@@ -72,8 +78,13 @@ def prove(
     gives the results of remote steps by name. `budget` is the maximum number of scenarios. If more are
     possible, a sample is drawn from `seed`. `replay` names a single scenario to run.
 
-    After each wait, the step runs again from its first line with the clock moved on. With `in_place`, the
-    step is also resumed at the line where it waited, and the two outcomes are compared.
+    `saga` may be a workflow, a graph, or an entity's handler, which is called for the entity `key`. A workflow
+    that continues as new is cancelled after `rounds` rounds. By default it may have 25, and gets only 3 if it
+    has not ended by then without a fault.
+
+    After each wait or call of a step, the function runs again from its first line with the clock moved on.
+    With `in_place`, it is also resumed at the line where it waited, and the two outcomes are compared. A
+    workflow's own function must not read the real clock or draw random values.
     """
     __tracebackhide__ = True
     if inspect.isgeneratorfunction(check) or not all(
@@ -83,17 +94,18 @@ def prove(
     if not isinstance(app, Orchestrator | None):
         raise InvalidInput(f"app must be an Orchestrator, not {short_repr(app)}.")
     budget = None if budget is None else check_int(budget, "budget", 1, MAX_COUNT)
+    rounds = None if rounds is None else check_int(rounds, "rounds", 1, MAX_COUNT)
     seed = check_int(seed, "seed", 0, MAX_POSITION)
     caller = _async_caller.get()
     with open_sandbox(app, caller.loop if caller else None) as sandbox:
         if caller:
             sandbox.is_cancelled = caller.is_cancelled.is_set
         runtime = sandbox.app._runtime
-        name = runtime.registry.find(saga).graph.plan.saga
-        subject = ProofSubject(saga, input, external_inputs_of(signals, remote, runtime.max_value_bytes))
-        new_checker = partial(ScenarioChecker, sandbox, subject, check, reset, in_place)
+        external_inputs = external_inputs_of(signals, remote, runtime.max_value_bytes)
+        subject = subject_of(runtime.registry, saga, input, key, external_inputs)
+        new_checker = partial(ScenarioChecker, sandbox, subject, check, reset, in_place, rounds)
         try:
-            outcome = _run_replay(new_checker(), name, replay)
+            outcome = _run_replay(new_checker(), subject.program.graph.plan.saga, replay)
             proof = result.replay_proof(outcome, seed) if outcome else _run_all(new_checker(), budget, seed)
         except ScenarioFailed as failure:
             failed = failure.result
@@ -130,10 +142,8 @@ def _run_all(checker: ScenarioChecker, budget: int | None, seed: int) -> Proof:
     if baseline.has_crashed:
         warnings.warn(result.crash_warning(baseline.status), stacklevel=3)
     others = sorted({other for other, _ in checker.reached} - {baseline.status.saga})
-    programs = [registry.find(checker.subject.saga), *map(registry.latest, others)]
-    return result.passed_proof(
-        [each.graph.plan for each in programs if each], baseline, checker, search, seed
-    )
+    programs = [checker.subject.program, *filter(None, map(registry.latest, others))]
+    return result.passed_proof(programs, baseline, checker, search, seed)
 
 
 def _run_replay(checker: ScenarioChecker, saga: str, replay: str | None) -> ScenarioResult | None:

@@ -8,10 +8,13 @@ from orchestrator.rules.state import RunState, TaskState
 from orchestrator.rules.tasks import must_stop
 from orchestrator.scheduling.claim import ClaimedTask
 from orchestrator.testing.fault_injection.attempt_execution import ExecutionResult
+from orchestrator.testing.fault_injection.runs_under_test import is_workflow_function
 from orchestrator.text import capitalize_first
 
 # A compensation that the fault `last` postpones waits for up to this many attempts of another one.
 _MAX_OUTLASTED_ATTEMPTS = 20
+# A function that lets the failure of a child run or of a called step escape fails with one of these.
+_PASSED_ON = "RunFailed", "StepFailed", "InjectedFault", "InjectedRefusal"
 
 
 class FailureClassifier:
@@ -25,6 +28,8 @@ class FailureClassifier:
     def __init__(self) -> None:
         self.problem: str | None = None
         self.has_crashed = False
+        # A function has differed from what it had stored.
+        self.has_diverged = False
         # How often each task has been executed, by run id and task number.
         self.executions = Counter[tuple[str, int]]()
         # The tasks whose latest execution failed without an injected fault.
@@ -41,7 +46,7 @@ class FailureClassifier:
         self._failing.pop(key, None)
         if isinstance(report, FailTask) and report.escalate:
             self._failing[key] = claimed
-            what = capitalize_first(task_name(claimed.task.node.name, claimed.task.role, claimed.task.index))
+            what, self.has_diverged = _name_of(claimed), True
             self.problem = self.problem or (
                 f"{what} does not match what it has stored, so the run stops for an operator:\n"
                 f"{report.error.message}"
@@ -56,11 +61,12 @@ class FailureClassifier:
                 is_repeat = key in self._succeeded_before and self._succeeded_before[key] not in (
                     claimed.task.calls or ()
                 )
-                self.problem = self.problem or _describe_problem(claimed.task, report, is_repeat)
+                self.problem = self.problem or _describe_problem(claimed, report, is_repeat)
 
     def failed_by_itself(self, state: RunState, task: TaskState) -> bool:
-        """Returns whether the task's latest failure was its own, and not injected or a child run's."""
-        return (state.id, task.id) in self._failing and not (task.error and task.error.type == "RunFailed")
+        """Returns whether the task's latest failure was its own, and not injected, a call's or a child's."""
+        is_passed_on = task.error is not None and task.error.type in _PASSED_ON
+        return (state.id, task.id) in self._failing and not is_passed_on
 
     def has_retrying_compensation(self) -> bool:
         """Returns whether a compensation has failed without an injected fault, and is waiting to retry.
@@ -84,12 +90,18 @@ def _is_final_failure(claimed: ClaimedTask, report: FailTask) -> bool:
     return report.retry_is_useless or not has_attempts(claimed.task)
 
 
-def _describe_problem(task: TaskState, report: FailTask, had_succeeded: bool) -> str | None:
+def _name_of(claimed: ClaimedTask) -> str:
+    task = claimed.task
+    if is_workflow_function(claimed):
+        return f"Workflow {task.node.name!r}"
+    return capitalize_first(task_name(task.node.name, task.role, task.index))
+
+
+def _describe_problem(claimed: ClaimedTask, report: FailTask, had_succeeded: bool) -> str | None:
     if had_succeeded:
         how = "had succeeded, and cannot run twice"
-    elif task.role in ("undo", "hook"):
+    elif claimed.task.role in ("undo", "hook"):
         how = "fails by itself on every attempt"
     else:
         return None
-    what = capitalize_first(task_name(task.node.name, task.role, task.index))
-    return f"{what} {how}:\n{report.error.traceback or report.error}".rstrip()
+    return f"{_name_of(claimed)} {how}:\n{report.error.traceback or report.error}".rstrip()

@@ -4,13 +4,15 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, get_args
-from urllib.parse import quote
 
 from orchestrator.errors import InvalidInput, did_you_mean
-from orchestrator.events.descriptions import task_name
 from orchestrator.rules.failures import has_attempts
-from orchestrator.rules.state import RunState, TaskState
 from orchestrator.scheduling.claim import ClaimedTask
+from orchestrator.testing.fault_injection.runs_under_test import (
+    RunsUnderTest,
+    escape_name,
+    is_workflow_function,
+)
 
 # Faults are tried in this order, so that the failure that is easiest to understand is found first.
 FaultKind = Literal[
@@ -48,7 +50,8 @@ class PlannedFault(NamedTuple):
 
     `site` names one execution of a task, or one checkpoint in it, in the same way in every scenario. For
     example, `book.2/undo:hotel[3]#2@1` is the first checkpoint in the second execution of the compensation of
-    item 3 of step `hotel`, in the second child of step `book`.
+    item 3 of step `hotel`, in the second child of step `book`. `round(2)/charge(3)` is the third call of
+    step `charge` after the run has continued as new, and `cart.add(1)/reserve` is in a call of an entity.
     """
 
     kind: FaultKind
@@ -70,11 +73,6 @@ class FaultOpportunity(NamedTuple):
     step: str
     is_retry: bool
     undoes_result: bool
-
-
-def escape_name(name: str) -> str:
-    """Percent-encodes a saga's or step's name, so that it can be part of a fault scenario's text form."""
-    return quote(name, safe="")
 
 
 def without_ids(name: str) -> str:
@@ -128,13 +126,13 @@ class FaultSite:
 class FaultInjector:
     """A `FaultInjector` hands out the faults planned for one test run, and notes where more could go."""
 
-    def __init__(self, scenario: Scenario, root: str) -> None:
+    def __init__(self, scenario: Scenario, runs: RunsUnderTest) -> None:
         # The faults injected so far, in order, each with its description.
         self.injected: dict[PlannedFault, str] = {}
         # The places since the latest fault at which a further fault could be injected.
         self.opportunities: list[FaultOpportunity] = []
         self._faults = set(scenario)
-        self._paths = {root: ""}
+        self._runs = runs
         self._executions = Counter[str]()
         self._tasks: set[tuple[str, int]] = set()
         # The faults that last for every attempt, by the task's label and the checkpoint's name, if any.
@@ -143,34 +141,18 @@ class FaultInjector:
     def site_of(self, claimed: ClaimedTask) -> FaultSite | None:
         """Returns the point at which faults can be injected into a claimed task, or None if it gets none.
 
-        Only the steps and compensations of the run under test and of its descendants get faults.
+        Only the workflows, steps and compensations of the runs under test get faults.
         """
         state, task = claimed.state, claimed.task
-        if task.role not in ("do", "undo") or state.id not in self._paths:
+        if task.role not in ("do", "undo") or task.purpose == "hook" or state.id not in self._runs:
             return None
-        label = self._paths[state.id] + _label(task)
+        label = self._runs.label(claimed)
         self._executions[label] = nth = self._executions[label] + 1
-        description = task_name(task.node.name, task.role, task.index)
-        description += self.child_suffix(state)
-        description += f", on its execution {nth}," if nth > 1 else ""
+        description = self._runs.describe(claimed) + (f", on its execution {nth}," if nth > 1 else "")
         is_retry = (claimed.stream, task.id) in self._tasks
         self._tasks.add((claimed.stream, task.id))
-        return FaultSite(
-            claimed, f"{label}#{nth}" if nth > 1 else label, label, description, _kinds_for(task), is_retry
-        )
-
-    def child_suffix(self, state: RunState) -> str:
-        """Returns " in child saga 'name'" for a child of the run under test, and otherwise nothing."""
-        return f" in child saga {state.graph.plan.saga!r}" if self._paths.get(state.id) else ""
-
-    def name_children(self, state: RunState, task: TaskState) -> None:
-        """Numbers the task's child runs, so that a fault can be aimed at a child by its number.
-
-        A child's name would not do, because it may differ from one test run to the next.
-        """
-        if task.started is not None and state.id in self._paths:
-            for number, child in enumerate(task.started.children, 1):
-                self._paths.setdefault(child.id, f"{self._paths[state.id]}{_label(task)}.{number}/")
+        name = f"{label}#{nth}" if nth > 1 else label
+        return FaultSite(claimed, name, label, description, _kinds_for(claimed), is_retry)
 
     def goes_last(self, site: FaultSite) -> bool:
         """Returns whether the test is to postpone this task until the tasks that can run beside it have.
@@ -197,7 +179,8 @@ class FaultInjector:
         )
         site.has_fault |= fault is not None
         if not site.has_fault:
-            self._add_opportunity(site, checkpoint_site, site.kinds & {"dies", "keeps-failing-after"})
+            kinds: set[FaultKind] = {"dies", "keeps-failing-after"}
+            self._add_opportunity(site, checkpoint_site, kinds if _is_forward(site.claimed) else {"dies"})
         return fault
 
     def note_no_fault(self, site: FaultSite, *, completed: bool) -> None:
@@ -227,25 +210,31 @@ class FaultInjector:
 
     def _add_opportunity(self, site: FaultSite, name: str, kinds: set[FaultKind]) -> None:
         task = site.claimed.task
-        step = f"{site.claimed.state.graph.plan.saga} {task.node.name} {task.role}"
+        step = f"{site.claimed.state.graph.plan.saga} {task.node.plan.name} {task.role}"
         undoes_result = task.of is not None and task.of.phase == "completed"
         ordered = tuple(kind for kind in FAULT_KINDS if kind in kinds)
         self.opportunities.append(FaultOpportunity(name, ordered, step, site.is_retry, undoes_result))
 
 
-def _label(task: TaskState) -> str:
-    index = "" if task.index is None else f"[{task.index}]"
-    return f"{'' if task.role == 'do' else task.role + ':'}{escape_name(task.node.name)}{index}"
+def _is_forward(claimed: ClaimedTask) -> bool:
+    """Returns whether a task may fail for good, which a compensation and the steps that it calls may not."""
+    return claimed.task.role == "do" and claimed.task.purpose == "forward"
 
 
-def _kinds_for(task: TaskState) -> set[FaultKind]:
+def _kinds_for(claimed: ClaimedTask) -> set[FaultKind]:
+    task = claimed.task
+    if is_workflow_function(claimed):
+        # The function has no effect of its own that could fail or come late.
+        return {"dies", "cancel"}
     if task.action.code is None:
         # An external agent's code does not run in a proof, so it has no effects to repeat.
         return {"keeps-failing", "cancel"} if task.role == "do" else set()
     kinds: set[FaultKind] = {"dies", "fails", "fails-after", "late"}
     if task.role == "undo":
         return kinds | {"cancel"}
-    kinds |= {"cancel", "keeps-failing", "keeps-failing-after", "late-fails"}
     if not has_attempts(task):
         kinds -= {"fails", "fails-after"}
+    if not _is_forward(claimed):
+        return kinds - {"late"}
+    kinds |= {"cancel", "keeps-failing", "keeps-failing-after", "late-fails"}
     return kinds | {"declines"} if task.node.plan.pivot else kinds

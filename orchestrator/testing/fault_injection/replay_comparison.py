@@ -1,7 +1,8 @@
 """This module finds code that misbehaves because a step runs again from its first line after a wait.
 
 It runs a test scenario in two modes, and compares the outcomes. In one, each step resumes where it waited
-("in place"). In the other, each step reruns from its first line ("entered again"), as on a real worker.
+("in place"). In the other, each step reruns from its first line ("entered again"), as a worker may have it do.
+A call of a step counts as a wait, and so does the end of a workflow's function.
 """
 
 from collections.abc import Callable, Iterator
@@ -15,6 +16,18 @@ _CONFIRMATIONS = 12
 _MAX_SHOWN = 5
 _MAX_VALUE_CHARS = 100
 _MAX_WAITS_TRIED = 20
+# This name of a wait stands for the return of a workflow's function, before its result is recorded.
+THE_END = "the end"
+
+_STEP_ADVICE = (
+    "after a wait, a worker enters the function from its top, with time moved on. Put each effect before that "
+    "wait in a checkpoint, as in ctx.checkpoint('name', function), and give its service ctx.idempotency_key. "
+    "Read outside data in a checkpoint too, and the time with ctx.now()."
+)
+_WORKFLOW_ADVICE = (
+    "after a crash or a wait, a worker replays the function from its top, with time moved on. Move each "
+    "effect, and each read of outside data, into a step."
+)
 
 
 class ObservedWait(NamedTuple):
@@ -22,6 +35,7 @@ class ObservedWait(NamedTuple):
 
     task: str
     name: str
+    is_in_workflow: bool = False
 
     def __str__(self) -> str:
         return f"{self.name} of {self.task}"
@@ -94,29 +108,25 @@ class WaitComparison:
             return again
         shown = [*self.effects, *self.values]
         if again:
-            wait = self._find_responsible_wait(lambda observation: bool(observation.problem))
+            waits = self._find_responsible_waits(lambda observation: bool(observation.problem))
             lines = [again, "It passes when each step goes on from its wait."]
         elif in_place:
-            wait = self._find_responsible_wait(lambda observation: not observation.problem)
+            waits = self._find_responsible_waits(lambda observation: not observation.problem)
             lines = [
                 in_place,
                 "That is when each step goes on from its wait. It passes only by running again.",
             ]
         elif found := (self.effects if by_effects else []) + self.values:
             shown, first = found, found[0]
-            wait = self._find_responsible_wait(
+            waits = self._find_responsible_waits(
                 lambda observation: _observed(observation, first) != first.in_place
             )
             lines = ["The outcome depends on whether a step goes on from its wait, or is entered again."]
         else:
             return None
         lines += [f"  {each}" for each in shown[:_MAX_SHOWN]]
-        lines.append(
-            f"The code before {wait} ran again: after a wait, a worker enters the function from its top, "
-            "with time moved on. Put each effect before that wait in a checkpoint, as in "
-            "ctx.checkpoint('name', function), and give its service ctx.idempotency_key. Read outside data "
-            "in a checkpoint too, and the time with ctx.now()."
-        )
+        advice = _WORKFLOW_ADVICE if waits[0].is_in_workflow else _STEP_ADVICE
+        lines.append(f"The code before {' and '.join(map(str, waits))} ran again: {advice}")
         if by_effects and self.effects:
             lines.append("If that is safe to repeat, give check=, which then decides which effects matter.")
         return "\n".join(lines)
@@ -161,15 +171,15 @@ class WaitComparison:
         self.values = [each for each in found if not each.is_effect]
         self.effects = [each for each in found if each.is_effect]
 
-    def _find_responsible_wait(self, shows: Callable[[Observation], bool]) -> str:
-        """Returns the name of the wait that causes the problem, by rerunning after one wait at a time.
+    def _find_responsible_waits(self, shows: Callable[[Observation], bool]) -> list[ObservedWait]:
+        """Returns the wait that causes the problem, by rerunning after one wait at a time.
 
-        `shows` tells whether a test run has the problem. If no single wait causes it, several are named.
+        `shows` tells whether a test run has the problem. If no single wait causes it, several are returned.
         """
         if len(self._waits) == 1:
-            return str(self._waits[0])
-        alone = (wait for wait in self._waits[:_MAX_WAITS_TRIED] if shows(self._observe({wait}, True)))
-        return str(next(alone, None) or " and ".join(map(str, self._waits[:_MAX_SHOWN])))
+            return self._waits
+        alone = ([wait] for wait in self._waits[:_MAX_WAITS_TRIED] if shows(self._observe({wait}, True)))
+        return next(alone, self._waits[:_MAX_SHOWN])
 
 
 def leaf_values(what: str, value: Any, path: str = "") -> Iterator[tuple[str, Any]]:

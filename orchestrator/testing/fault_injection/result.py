@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from textwrap import indent
 
-from orchestrator.events.plan import Plan
+from orchestrator.events.plan import StepPlan
 from orchestrator.queries.run_status import RunStatus
 from orchestrator.rules.state import OPEN_STATUSES
+from orchestrator.saga.compiler import Program
 from orchestrator.testing.fault_injection import faults
+from orchestrator.testing.fault_injection.replay_comparison import THE_END
 from orchestrator.testing.fault_injection.scenario_checker import ScenarioChecker, ScenarioResult
 from orchestrator.testing.fault_injection.scenario_search import ScenarioSearch
 from orchestrator.text import capitalize_first, counted, printable
@@ -44,7 +46,11 @@ class Proof:
 
 
 def passed_proof(
-    plans: list[Plan], baseline: ScenarioResult, checker: ScenarioChecker, search: ScenarioSearch, seed: int
+    programs: list[Program],
+    baseline: ScenarioResult,
+    checker: ScenarioChecker,
+    search: ScenarioSearch,
+    seed: int,
 ) -> Proof:
     """Returns the report of a fault-injection test in which every scenario passed.
 
@@ -61,11 +67,11 @@ def passed_proof(
         f"{counted(len(singles & tried), 'single fault')} and {counted(len(pairs & tried), 'pair')}. "
         f"Runs: {ends}."
     )
-    if both := sum(checker.waits.values()):
+    if both := sum(is_resumed for wait, is_resumed in checker.waits.items() if wait.name != THE_END):
         summary += f" {counted(both, 'wait')} ran both ways: resumed in place, and entered again."
     if checker.retried:
         summary += f" In {checker.retried:,}, an operator had to retry what a fault had escalated."
-    left_out = list(_left_out(plans, baseline, checker))
+    left_out = list(_left_out(programs, baseline, checker))
     if any(missed.values()):
         what = " and ".join(counted(count, noun) for noun, count in missed.items() if count)
         sampled = f"the budget of {search.budget:,}, so scenarios were sampled from seed {seed}"
@@ -137,20 +143,26 @@ def _replay_command() -> str:
     return shlex.join(sys.orig_argv)
 
 
-def _left_out(plans: list[Plan], baseline: ScenarioResult, checker: ScenarioChecker) -> Iterator[str]:
+def _left_out(programs: list[Program], baseline: ScenarioResult, checker: ScenarioChecker) -> Iterator[str]:
     """Yields a description of each thing that a fault-injection test did not cover.
 
-    `plans` has the definition of the saga under test first, and then those of the other sagas that ran.
+    `programs` has the saga under test first, and then the other sagas that ran.
     """
-    status, own = baseline.status, plans[0].saga
-    steps = {(plan.saga, step.name): step for plan in plans for step in plan.steps}
+    status, own = baseline.status, baseline.status.saga
+    steps = {
+        (each.graph.plan.saga, step.name): step
+        for each in programs
+        for step in (*each.graph.plan.steps, *_called_steps(each))
+    }
 
     def named(keys: Iterable[tuple[str, str]]) -> str:
         names = [repr(step) if saga == own else f"{step!r} of {saga!r}" for saga, step in keys]
         more = [f"{len(names) - _MAX_NAMED:,} more"] if len(names) > _MAX_NAMED else []
         return ", ".join(names[:_MAX_NAMED] + more)
 
-    if status.status != "completed":
+    for saga in sorted(checker.cut_short):
+        yield f"what follows round {checker.rounds:,} of {saga!r}, where its run was cancelled. Raise rounds="
+    if status.status != "completed" and not (status.status == "cancelled" and own in checker.cut_short):
         yield f"the way to completion: {_without_faults(status)}"
     if names := named(key for key in steps if key not in checker.reached):
         yield f"steps that no scenario reached: {names}"
@@ -162,6 +174,8 @@ def _left_out(plans: list[Plan], baseline: ScenarioResult, checker: ScenarioChec
         yield f"going on in place from {', '.join(waits[:_MAX_NAMED])}"
     for repeat in list(checker.repeats.values())[:_MAX_NAMED]:
         yield f"an effect before a wait that repeats, which check accepts. {str(repeat).removesuffix('.')}"
+    for call, workflow in list(checker.direct_io.items())[:_MAX_NAMED]:
+        yield f"I/O outside a step, which check accepts: {workflow} {call}"
     if unused := sorted({name for name, _ in checker.subject.external_inputs.signals} - checker.signalled):
         yield f"signals that no step waited for: {', '.join(map(repr, unused))}"
     if unused := sorted(
@@ -172,3 +186,7 @@ def _left_out(plans: list[Plan], baseline: ScenarioResult, checker: ScenarioChec
         scenarios = counted(checker.diverged, "scenario")
         yield f"faults in {scenarios} that went another way. Does reset() reset all?"
     yield "three faults at once; faults in hooks, fallbacks, when= and each=; timeouts; overlaps; views"
+
+
+def _called_steps(program: Program) -> list[StepPlan]:
+    return [step._plan for step in program.called.all()] if program.called else []

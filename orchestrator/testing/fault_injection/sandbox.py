@@ -23,9 +23,10 @@ from orchestrator.clock import now_us
 from orchestrator.durations import micros
 from orchestrator.engine.group_commit import Engine
 from orchestrator.engine.step_transaction import StepClaim, StepTransactions, in_session
+from orchestrator.events.plan import StepPlan
 from orchestrator.queries.saga_plans import Plans
 from orchestrator.rules.checkpoints import StoreCheckpoint
-from orchestrator.saga.compiler import Program
+from orchestrator.saga.compiler import CodeSettings, Program
 from orchestrator.saga.policy_precedence import Policies, PolicyScope
 from orchestrator.saga.registry import Registry
 from orchestrator.store.connection import Connection
@@ -191,8 +192,8 @@ class Sandbox:
         yield "ctx.deps", self.deps
         registry = self.app._runtime.registry
         for code in registry.codes():
-            if program := registry.program(code.saga, code.version):
-                yield "", program.functions[code].call
+            if (program := registry.program(code.saga, code.version)) and (found := program.function(code)):
+                yield "", found.call
 
     def call(self, function: Callable[..., Any], *arguments: object) -> Any:
         """Calls a user's sync or async function, and returns its result."""
@@ -232,11 +233,16 @@ class _JitterFreeRegistry(Registry):
     """
 
     def __init__(self, registry: Registry) -> None:
-        vars(self).update(vars(registry), _sagas=dict(registry._sagas))
+        vars(self).update(
+            vars(registry), _sagas=dict(registry._sagas), _entities=dict(registry._entities), _call_plans={}
+        )
         self._no_jitter = Policies(PolicyScope({"retry": {"jitter": False}, "undo_retry": {"jitter": False}}))
 
     def with_policies(self, program: Program) -> Program:
         return self._no_jitter.apply(replace(super().with_policies(program), own=frozenset()))
+
+    def _call_with_policies(self, saga: str, step: StepPlan, own: CodeSettings) -> StepPlan:
+        return self._no_jitter.for_step(saga, super()._call_with_policies(saga, step, own), frozenset())
 
 
 class _UserTransactions(StepTransactions):

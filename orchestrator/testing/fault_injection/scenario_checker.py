@@ -5,13 +5,14 @@ It calls the user's `reset` function before the run, and the user's `check` func
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import unquote
 
 from orchestrator.queries.run_status import RunStatus
 from orchestrator.testing.fault_injection.faults import FaultOpportunity, PlannedFault, Scenario
+from orchestrator.testing.fault_injection.impure_calls import ImpureCall
 from orchestrator.testing.fault_injection.replay_comparison import (
     Observation,
     ObservedWait,
@@ -20,9 +21,20 @@ from orchestrator.testing.fault_injection.replay_comparison import (
     leaf_values,
 )
 from orchestrator.testing.fault_injection.sandbox import Sandbox, movable_clock
-from orchestrator.testing.fault_injection.scenario_runner import ProofSubject, ScenarioRunner
+from orchestrator.testing.fault_injection.scenario_runner import ScenarioRunner
 from orchestrator.testing.fault_injection.side_effects import EffectCounter
-from orchestrator.testing.run_history import history
+from orchestrator.testing.fault_injection.subject import ProofSubject
+from orchestrator.testing.run_history import history_with
+from orchestrator.text import capitalize_first
+
+# Unless the test says otherwise, a saga may have the first number of rounds. If it needs more even without a
+# fault, it counts as endless, and gets only the second.
+_MAX_ROUNDS, _ROUNDS_IF_ENDLESS = 25, 3
+_MAX_IMPURE_CALLS = 5
+
+
+class _RoundsUnknown(Exception):
+    """`_RoundsUnknown` discards a test run that was cut short before anyone knew whether its saga ends."""
 
 
 @dataclass(slots=True)
@@ -59,6 +71,8 @@ class ScenarioChecker:
     check: Callable[[RunStatus], Any] | None
     reset: Callable[[], Any] | None
     in_place: bool
+    # How many rounds a saga may have. If this is None, it is chosen when a scenario first needs it.
+    rounds: int | None
     # The rest accumulates over all scenarios so far. `reached` has pairs of a saga and a step.
     outcomes: dict[str, int] = field(default_factory=dict)
     reached: set[tuple[str, str]] = field(default_factory=set)
@@ -67,6 +81,10 @@ class ScenarioChecker:
     waits: dict[ObservedWait, bool] = field(default_factory=dict)
     # The effects that repeat after a wait, and that `check` has accepted.
     repeats: dict[str, WaitDifference] = field(default_factory=dict)
+    # The I/O in workflows' own functions that `check` has accepted, each with its workflow.
+    direct_io: dict[ImpureCall, str] = field(default_factory=dict)
+    # The sagas whose runs were cancelled because they had had all their rounds.
+    cut_short: set[str] = field(default_factory=set)
     # The number of scenarios in which an escalation was retried.
     retried: int = 0
     # The number of scenarios that never reached the site of one of their faults.
@@ -79,7 +97,7 @@ class ScenarioChecker:
         is_new = bool(runner.waits.keys() - self.waits.keys())
         self.waits = dict.fromkeys(runner.waits, False) | self.waits
         # An error from the saga's own code explains more than a comparison would.
-        if self.in_place and runner.waits and not runner.classifier.problem and (is_new or result.problem):
+        if self.in_place and runner.waits and not self._own_problem(runner) and (is_new or result.problem):
             self._compare(result, list(runner.waits))
         if result.error and (scenario or runner.waits) and self.reset is None:
             result.problem = (
@@ -87,6 +105,8 @@ class ScenarioChecker:
             )
         self.outcomes[result.status.status] = self.outcomes.get(result.status.status, 0) + 1
         self.reached |= runner.reached
+        self.cut_short |= runner.cut_short
+        self.direct_io |= {call: where for call, where in runner.impure_calls.items() if call.kind == "io"}
         self.signalled |= runner.external_parties.signalled
         self.retried += runner.external_parties.has_retried
         self.diverged += len(result.injected) < len(scenario)
@@ -124,16 +144,28 @@ class ScenarioChecker:
         is_checked: bool = True,
     ) -> tuple[ScenarioRunner, ScenarioResult, Observation]:
         __tracebackhide__ = True
+        with suppress(_RoundsUnknown):
+            return self._run_once(scenario, entered_again, count_effects, is_checked)
+        self.rounds = self._choose_rounds()
+        return self._run_once(scenario, entered_again, count_effects, is_checked)
+
+    def _run_once(
+        self,
+        scenario: Scenario,
+        entered_again: set[ObservedWait] | None,
+        count_effects: bool,
+        is_checked: bool,
+    ) -> tuple[ScenarioRunner, ScenarioResult, Observation]:
+        __tracebackhide__ = True
         if self.sandbox.is_cancelled():
             raise CancelledError
         with movable_clock() as self.sandbox.database.on_move:
-            config = self.sandbox.reset()
-            if self.reset is not None:
-                self.sandbox.call(self.reset)
-            runner = ScenarioRunner(self.sandbox, config, self.subject, scenario, entered_again)
+            runner = self._start(scenario, entered_again, self.rounds or _ROUNDS_IF_ENDLESS)
             counter = EffectCounter(self.sandbox.user_objects() if count_effects else (), runner.keys)
             with counter.counting() if count_effects else nullcontext():
                 runner.run_to_end()
+            if runner.cut_short and self.rounds is None:
+                raise _RoundsUnknown
             injector, status, length = (
                 runner.injector,
                 runner.run.status(),
@@ -143,17 +175,53 @@ class ScenarioChecker:
             result = ScenarioResult(
                 scenario, injector.injected, injector.opportunities, length, status, has_crashed
             )
-            result.problem = runner.classifier.problem or self._why_unfinished(runner, status)
+            result.problem = self._own_problem(runner) or self._why_unfinished(runner, status)
             if is_checked and not result.problem:
                 result.problem = self._call_check(result)
         if result.problem or (entered_again is None and runner.waits.keys() - self.waits.keys()):
-            result.history = history(runner.run)
+            result.history = history_with(runner.run, runner.runs.entity_calls(runner.states.values()))
         values = dict(_observed_values(runner, status)) if count_effects else {}
         return runner, result, Observation(result.problem, values, counter.effects, runner.resumed)
 
+    def _start(
+        self, scenario: Scenario, entered_again: set[ObservedWait] | None, rounds: int
+    ) -> ScenarioRunner:
+        config = self.sandbox.reset()
+        if self.reset is not None:
+            self.sandbox.call(self.reset)
+        return ScenarioRunner(self.sandbox, config, self.subject, scenario, entered_again, rounds)
+
+    def _choose_rounds(self) -> int:
+        """Returns how many rounds the saga gets, after a run without faults has shown whether it ends."""
+        with movable_clock() as self.sandbox.database.on_move:
+            (runner := self._start((), None, _MAX_ROUNDS)).run_to_end()
+        return _ROUNDS_IF_ENDLESS if runner.cut_short else _MAX_ROUNDS
+
+    def _own_problem(self, runner: ScenarioRunner) -> str | None:
+        """Returns what is wrong with the saga's own code, as far as that shows without calling `check`.
+
+        I/O in a workflow's function may only serve the test, so a `check` function decides about that.
+        """
+        calls, problem = runner.impure_calls, runner.classifier.problem
+        wrong = [each for each in calls if each.is_certain and (each.kind != "io" or self.check is None)]
+        lines = [
+            f"{capitalize_first(calls[each])} {each}. {each.advice}" for each in wrong[:_MAX_IMPURE_CALLS]
+        ]
+        if problem and runner.classifier.has_diverged and not wrong:
+            suspects = list(calls)[:_MAX_IMPURE_CALLS]
+            return "\n".join(
+                [problem, *(f"The cause may be that {calls[each]} {each}." for each in suspects)]
+            )
+        return "\n".join(filter(None, [*lines, problem])) or None
+
     def _why_unfinished(self, runner: ScenarioRunner, status: RunStatus) -> str | None:
         if runner.is_endless and status.ended_at is None:
-            return "The run never ends: a step goes on waiting or trying again."
+            if self.subject.program.workflow is None:
+                return "The run never ends: a step goes on waiting or trying again."
+            return (
+                "The run never ends: it goes on calling steps, waiting or trying again. A workflow that is "
+                "meant to be endless must use ctx.continue_as_new, or its history grows without bound."
+            )
         if status.ended_at is None and not self.sandbox.app.escalations(limit=1):
             waits = {name for state in runner.states.values() for name in state.signal_waiters}
             if waits:

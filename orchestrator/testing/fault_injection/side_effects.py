@@ -96,7 +96,12 @@ def _is_user_code(thing: Any) -> bool:
     if name.partition(".")[0] in ("orchestrator", *sys.builtin_module_names):
         return False
     file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
-    return not str(file).startswith(_LIBRARIES)
+    return not is_library_file(str(file))
+
+
+def is_library_file(path: str) -> bool:
+    """Returns whether a file belongs to the standard library or to an installed package."""
+    return path.startswith(_LIBRARIES)
 
 
 class EffectCounter:
