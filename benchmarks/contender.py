@@ -137,6 +137,12 @@ def check_sum(total: int, count: int) -> None:
         raise SystemExit("The sum is wrong, so the work was not really done.")
 
 
+def check_counts(counts: list[int], before: int) -> None:
+    """Of calls that each add one to a count, and return it."""
+    if sorted(counts) != list(range(before + 1, before + len(counts) + 1)):
+        raise SystemExit("A call was lost or repeated, so the work was not really done.")
+
+
 def check_durable(url: str, ask: Callable[[str], object]) -> None:
     """`ask` runs a statement on the contender's own connection, and gives its one value."""
     if url.startswith("sqlite"):

@@ -4,7 +4,7 @@ import itertools
 import sqlite3
 from pathlib import Path
 
-from benchmarks import coordination, forensics, growth, long_lived, proving, serving
+from benchmarks import coordination, forensics, growth, long_lived, proving, serving, workflows
 from benchmarks.races import Options
 from benchmarks.short import heats, tables
 
@@ -14,6 +14,7 @@ def measure(folder: Path, options: Options) -> list[bool]:
     wanted, rounds, runs, met = options.tables, options.rounds, options.runs, []
     if "short" in wanted:
         met += tables.measure(f"SQLite {sqlite3.sqlite_version}", heats.on_sqlite(), empty, options)
+    met += workflows.measure("SQLite", empty, rounds, runs) if "workflows" in wanted else []
     met += long_lived.measure("SQLite", empty, rounds, runs) if "long" in wanted else []
     met += growth.measure("SQLite", empty, rounds) if "growth" in wanted else []
     met += coordination.measure("SQLite", empty, rounds, runs) if "coordination" in wanted else []

@@ -83,7 +83,7 @@ class RunFailed(OrchestratorError):
 
 
 class StepFailed(OrchestratorError):
-    """A step that the function called has failed for good, and has been undone. `error` is its `ErrorInfo`."""
+    """A called step has failed for good, and has been undone. `error` is its `ErrorInfo`."""
 
     error: "ErrorInfo"
 

@@ -215,7 +215,7 @@ def check_labels(labels: object) -> dict[str, str]:
 
 
 def _label_text(value: object, key: object) -> object:
-    """Returns a number or a time as the text under which it is stored as a label. Equal values give one text."""
+    """Returns a number or a time as the text that a label stores. Equal values give one text."""
     if isinstance(value, datetime):
         if value.utcoffset() is None:
             raise InvalidInput(f"Label {key!r} is a time without a time zone.")

@@ -1,7 +1,8 @@
 """DBOS at its fastest: no telemetry, and the workflow called directly, which is quicker than its queues.
 
 On SQLite that is from one thread, in WAL mode. On PostgreSQL it is from a few. A fan-out is
-`asyncio.gather` over async steps.
+`asyncio.gather` over async steps. A durable object is called directly from one thread, since its methods run
+concurrently and would otherwise lose updates.
 """
 
 import asyncio
@@ -12,10 +13,19 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from time import perf_counter
 
-from dbos import DBOS
+from dbos import DBOS, DurableObject
 from dbos._dbos import _get_dbos_instance
 
-from benchmarks.contender import Stopwatch, Undone, check_durable, check_results, check_sum, p50_ms, serve
+from benchmarks.contender import (
+    Stopwatch,
+    Undone,
+    check_counts,
+    check_durable,
+    check_results,
+    check_sum,
+    p50_ms,
+    serve,
+)
 
 url, threads, undone = sys.argv[1], int(sys.argv[2]), Undone()
 if url.startswith("sqlite"):
@@ -63,6 +73,23 @@ async def fan_out(count: int) -> int:
     return sum(await asyncio.gather(*(add_one_async(item) for item in range(count))))
 
 
+@DBOS.durable_object("counter")
+class Counter(DurableObject):
+    @DBOS.workflow()
+    def increment(self) -> int:
+        self.state.set("count", count := self.state.get("count", 0) + 1)
+        return count
+
+
+def object_calls(count: int) -> float:
+    busy = Counter.ref("busy")
+    before = busy.state.get("count", 0)
+    with Stopwatch() as watch:
+        counts = [busy.increment() for _ in range(count)]
+    check_counts(counts, before)
+    return watch.rate(count)
+
+
 def items_a_second(count: int) -> float:
     began = perf_counter()
     total = loop.run_until_complete(fan_out(count))
@@ -97,5 +124,5 @@ loop = asyncio.new_event_loop()
 DBOS.launch()
 with _get_dbos_instance()._sys_db.engine.connect() as own:
     check_durable(url, lambda sql: own.exec_driver_sql(sql).scalar())
-serve(one_by_one, failing, latency, items_a_second)
+serve(one_by_one, failing, latency, items_a_second, object_calls)
 DBOS.destroy()

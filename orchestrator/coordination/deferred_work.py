@@ -2,7 +2,8 @@
 
 A write to a shared fact (a versioned value) or a group decision (a vote, consensus or auction) leaves an
 outbox entry when it cannot wake all the waiting tasks. So does a run that cannot end the auctions or marker
-claims that its steps own, or cannot pass its entity's turn on. Workers process those entries along with their timers.
+claims that its steps own, or cannot pass its entity's turn on. Workers process those entries along with
+their timers.
 """
 
 from orchestrator.coordination import owned_resources, wake_ups
@@ -46,8 +47,8 @@ def settle_or_defer(transaction: Transaction, stream: Stream, tasks: list[TaskSt
 def process(transaction: Transaction, stream_id: str, entries: list[str], actor: str) -> bool:
     """Does a stream's follow-up work, such as waking the tasks that wait for it, and clears its outbox.
 
-    The stream is a run, an entity, a shared fact or a group decision, and `entries` are its outbox entries. Returns
-    False if another transaction's locks prevented any progress.
+    The stream is a run, an entity, a shared fact or a group decision, and `entries` are its outbox entries.
+    Returns False if another transaction's locks prevented any progress.
     """
     made_progress = True
     try:

@@ -55,7 +55,11 @@ class Registers:
 
     def lock_and_read(self, stream: str) -> Head:
         """Locks a stream and returns its latest event, or raises `Busy`."""
-        self.lock_all([stream])
+        if stream not in self._locked:
+            record, locked = log.lock_and_read_latest(self._connection, stream)
+            if self._note_locks([stream], locked):
+                raise _busy(stream)
+            self._heads.setdefault(stream, head_of(record))
         return self.read(stream)
 
     def lock_and_read_history(self, stream: str) -> list[Record]:

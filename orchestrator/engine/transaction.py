@@ -59,8 +59,8 @@ from orchestrator.store.statement_builders import PROVISIONAL_ORIGIN
 T = TypeVar("T")
 
 # Ends the auctions and marker claims that some tasks of a run own, and passes an entity's turn to or from
-# the run. Its last argument is the actor. The application supplies `coordination.deferred_work.settle_or_defer`,
-# which the engine is not allowed to import.
+# the run. Its last argument is the actor. The application supplies
+# `coordination.deferred_work.settle_or_defer`, which the engine is not allowed to import.
 SettleOwnership = Callable[["Transaction", Stream, list[TaskState], str], None]
 
 # These events change only a task's row. After any other event the run's row is written too.
@@ -141,6 +141,8 @@ class Transaction:
         self.next_poll_us: int | None = None
         # The runs with a task that must run alone in its process, which is not possible in this one.
         self.skipped_runs: set[str] = set()
+        # By the id of a run that has just got its entity's turn: the entity's state, if that was at hand.
+        self.entity_states: dict[str, list[Any]] = {}
         # The outcomes of claims that their circuit breakers have yet to count.
         self.claim_outcomes: list[ClaimOutcome] = cache.claim_outcomes.copy()
         self._settle_ownership = settle_ownership

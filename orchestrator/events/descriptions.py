@@ -184,19 +184,21 @@ def span_outcome(event: Payload) -> str:
     return _SPAN_OUTCOMES.get(type(event), "")
 
 
-def task_name(step: str, role: Role, index: int | None) -> str:
-    """Returns what a task is called in a sentence, such as "the compensation of step 'charge'"."""
+def task_name(step: str, role: Role, index: int | None, workflow: str | None = None) -> str:
+    """Returns what a task is called in a sentence, such as "the compensation of step 'charge'".
+
+    `workflow` is the name of the task's saga, if that is a function.
+    """
     if role == "deadline":
         return "the run's timeout"
-    item = "" if index is None else f" (item {index})"
-    if role in ("do", "hook"):
-        return f"{ROLE_NOUNS[role]} {step!r}{item}"
-    return f"the {ROLE_NOUNS[role]} of step {step!r}{item}"
+    noun = "hook" if role == "hook" else "workflow" if step == workflow else "step"
+    name = f"{noun} {step!r}" + ("" if index is None else f" (item {index})")
+    return name if role in ("do", "hook") else f"the {ROLE_NOUNS[role]} of {name}"
 
 
-def task_name_of(event: TaskEvent) -> str:
+def task_name_of(event: TaskEvent, workflow: str | None = None) -> str:
     """Returns what the event's task is called in a sentence."""
-    return task_name(event.step, event.role, event.index)
+    return task_name(event.step, event.role, event.index, workflow)
 
 
 def short_json(value: Any, max_chars: int) -> str:
@@ -276,9 +278,7 @@ def _run_origin(event: types.RunStarted, actor: str) -> str:
 
 
 def _describe_task_event(event: TaskEvent, details: EventDetails) -> Description | str | None:
-    task, actor = task_name_of(event), details.actor
-    if event.step == details.workflow:
-        task = task.replace(f"step {event.step!r}", f"workflow {event.step!r}")
+    task, actor = task_name_of(event, details.workflow), details.actor
     match event:
         case types.StepCalled():
             return f"{task} was called{details.value(' with ', event.arguments or None)}"
@@ -312,7 +312,7 @@ def _describe_task_event(event: TaskEvent, details: EventDetails) -> Description
         case types.TaskCompleted():
             return f"{task} completed{details.value(' with ', event.result)}"
         case types.TaskFailed():
-            return Description(_failure(event, details.claim), str(event.error))
+            return Description(_failure(event, task, details.claim), str(event.error))
         case types.TaskEscalated():
             return Description(f"{task} was escalated to an operator", ESCALATION_REASONS[event.why])
         case types.EscalationResolved():
@@ -382,8 +382,7 @@ def _describe_task_event(event: TaskEvent, details: EventDetails) -> Description
     return None
 
 
-def _failure(event: types.TaskFailed, claim: types.TaskClaimed | None) -> str:
-    task = task_name_of(event)
+def _failure(event: types.TaskFailed, task: str, claim: types.TaskClaimed | None) -> str:
     then = _AFTER_FAILURE.get(event.then) or _delay(", and is retried in ", event.retry_in)
     if not event.fence:
         return f"{task} was not tried{then}"

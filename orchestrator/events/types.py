@@ -86,7 +86,8 @@ class Source(BaseModel):
     For a write, `fact` is the key and `version` the version that was written, and `depth` counts the writes
     in a row that each triggered a run. For the task of an auction's winner, `auction` is the auction's id.
     For a call of an entity's handler, `entity` and `key` identify the entity. `caller` is the id of the run
-    that waits for the handler's result, if one does. If the call `has_id`, any run that repeats it may wait too.
+    that waits for the handler's result, if one does. If the call `has_id`, any run that repeats it may wait
+    too.
     """
 
     fact: str | None = None
@@ -272,7 +273,8 @@ class StepCalled(TaskEnqueued):
     `function` is the step's own name, if that differs. `plan` has the step's settings, unless they are the
     same as at its previous call. `key`, `affinity` and `pin` are what the step's functions of those names
     returned. `fence` is the caller's fencing token. `name`, `place`, `required` and `asked` let the caller
-    find the call when it runs again, as in `Checkpointed`.
+    find the call when it runs again, as in `Checkpointed`. `trace` is the W3C traceparent of the caller's
+    span.
     """
 
     fence: int
@@ -286,6 +288,7 @@ class StepCalled(TaskEnqueued):
     key: str | None = None
     affinity: str | None = None
     pin: str | None = None
+    trace: str | None = None
 
 
 class TaskDue(TaskEvent):

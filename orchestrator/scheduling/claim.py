@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from orchestrator.durations import micros
 from orchestrator.engine.run_stream import Stream
@@ -99,6 +99,8 @@ class ClaimedTask:
     reported_at: float | None = None
     # For a called step: its caller's claim, if the caller got the step's result before that was committed.
     handed_to: "ClaimedTask | None" = None
+    # For an entity's handler: what `entities.queries.stored_state` returns, if the claim's transaction knew.
+    entity_state: list[Any] | None = None
 
     @property
     def may_run_again(self) -> bool:
@@ -199,6 +201,8 @@ class ClaimBatch:
                 self.claimed.append(
                     ClaimedTask(stream.id, state, task, task.fence, task.attempts, None, is_alone)
                 )
+                if transaction.entity_states:
+                    self.claimed[-1].entity_state = transaction.entity_states.get(state.id)
                 self.wanted = 0 if is_alone else self.wanted - 1
             else:
                 self.missed.append(pick)

@@ -19,7 +19,7 @@ from orchestrator.saga.debounce import Debounce
 def join_burst(
     transaction: Transaction, graph: Graph, debounce: Debounce, input: Any, actor: str
 ) -> str | None:
-    """Gives the input to the run of the key's burst, and returns its stream. Returns None if there is none."""
+    """Gives the input to the run of the key's burst, and returns its stream, or None if there is none."""
     burst = transaction.registers.lock_and_read(_stream_of(graph, debounce)).event
     if not isinstance(burst, BurstStarted):
         return None

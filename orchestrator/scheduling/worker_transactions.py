@@ -288,7 +288,7 @@ def _lock_entity(transaction: Transaction, stream: Stream, report: CompleteTask)
     """
     root = stream.state if stream.state.lineage is None else transaction.get(stream.root).state
     if (report.new_state or root.new_state) and (entity := entity_of(root)) is not None:
-        transaction.registers.lock_all([entity])
+        transaction.registers.lock_and_read(entity)
 
 
 def _check_expected_facts(transaction: Transaction, stream: Stream, report: CompleteTask) -> None:

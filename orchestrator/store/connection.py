@@ -151,6 +151,13 @@ class Connection(ABC):
         events begin with the run's latest `RunContinued` that stands alone.
         """
 
+    def lock_and_query(
+        self, lock: Collection[str], statement: Statement, **parameters: Any
+    ) -> tuple[list[Row], Collection[str]]:
+        """Does what `lock_and_read` does, but runs `statement` in place of reading new events."""
+        _, locked = self.lock_and_read({}, lock=lock)
+        return self.rows(statement, **parameters), locked
+
     def try_lock(self, name: str) -> bool:
         """Takes a named lock until the transaction ends. Returns False if another transaction holds it."""
         return True

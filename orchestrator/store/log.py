@@ -3,7 +3,7 @@
 Each function returns its whole result at once. `log_scans.py` reads ranges that may not fit in memory.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from sqlalchemy import bindparam, delete, func, select
 
@@ -179,6 +179,12 @@ def latest_of_each(connection: Connection, streams: list[str]) -> list[Record | 
     results = [connection.send(_LATEST, stream=stream) for stream in streams]
     connection.wait()
     return [next(map(_LATEST.make_row, rows), None) for rows in results]
+
+
+def lock_and_read_latest(connection: Connection, stream: str) -> tuple[Record | None, Collection[str]]:
+    """Tries to lock a stream, and returns its latest event and the streams locked, in one round trip."""
+    rows, locked = connection.lock_and_query([stream], _LATEST, stream=stream)
+    return next(map(_LATEST.make_row, rows), None), locked
 
 
 def versions(connection: Connection, streams: Iterable[str]) -> dict[str, int]:

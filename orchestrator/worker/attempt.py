@@ -295,7 +295,8 @@ class RunningAttempt:
                 self._begin()
                 assign_task(asyncio.current_task(), self.ctx)
                 # These arguments are read from the database, which must not block the event loop.
-                is_read = self._claim.task.role == "hook" or self._entity_stream() is not None
+                lacks_state = self._claim.entity_state is None and self._entity_stream() is not None
+                is_read = self._claim.task.role == "hook" or lacks_state
                 args, kwargs = await asyncio.to_thread(self._arguments) if is_read else self._arguments()
                 if layers := self._middleware():
                     async with middleware_and_lifespan.around_async(layers, self.ctx):
@@ -362,7 +363,8 @@ class RunningAttempt:
                 f"Saga {self.ctx.saga!r} was a workflow when this run started, and is not now."
             )
         if signature.state is not None and (entity := self._entity_stream()) is not None:
-            stored = config.engine.read(lambda connection, _: stored_state(connection, entity))
+            if (stored := self._claim.entity_state) is None:
+                stored = config.engine.read(lambda connection, _: stored_state(connection, entity))
             self._entity_state = HandlerState(
                 lambda: self.ctx._calls, entity, stored, signature.state, config.max_value_bytes
             )
@@ -451,10 +453,8 @@ class RunningAttempt:
             return
         took_us = micros(time.monotonic() - self._began_at)
         complete = CompleteTask(task.id, claim.fence, None, state.emitted, took_us=took_us)
-        complete.expect, complete.late_checkpoints = (
-            state.expected_versions,
-            state.refused_checkpoints or None,
-        )
+        complete.expect = state.expected_versions
+        complete.late_checkpoints = state.refused_checkpoints or None
         try:
             if task.role not in FORWARD_ROLES and isinstance(value, GeneratorType | AsyncGeneratorType):
                 raise DefinitionError(f"{self._function.what} gave a generator, so its code has not run.")

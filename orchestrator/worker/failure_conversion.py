@@ -1,4 +1,4 @@
-"""This module converts the exception with which a user's function has failed to the data that the log stores."""
+"""This module converts the exception that has ended a user's function to the data that the log stores."""
 
 from orchestrator.events.types import Failure
 from orchestrator.limits import MAX_TRACEBACK_CHARS, storable

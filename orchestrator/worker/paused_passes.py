@@ -18,6 +18,8 @@ from orchestrator.scheduling.exchanges import Exchange
 # A process keeps at most this many passes, each for at most this long. Each sync pass has a thread.
 MAX_PAUSED = 256
 MAX_PAUSE_S = 60.0
+# A function that has made this many calls is slow to replay.
+LONG_RECORD = 32
 _ACTOR = "engine"
 
 
@@ -54,11 +56,9 @@ class PausedPasses(CommitHook):
         engine.attach(self)
 
     def add(self, attempt: Pass, claim: ClaimedTask, exchange: Exchange, interruptions: int) -> None:
-        """Keeps a pass whose wait has been committed. A full cache ends the pass that is cheapest to replay."""
-        new, size = (
-            PausedPass(attempt, claim, exchange, interruptions, self._cache.generation),
-            attempt.record_size,
-        )
+        """Keeps a pass whose wait has been committed. A full cache ends the one quickest to replay."""
+        new = PausedPass(attempt, claim, exchange, interruptions, self._cache.generation)
+        size = attempt.record_size
         with self._lock:
             evicted = self._remove(claim.stream, claim.task.id)
             if self._count >= MAX_PAUSED:
@@ -114,14 +114,10 @@ class PausedPasses(CommitHook):
 
     def end_all(self, is_chosen: Callable[[Pass], bool] = lambda attempt: True) -> None:
         with self._lock:
-            chosen = [
-                each
-                for of_run in self._passes.values()
-                for each in of_run.values()
-                if is_chosen(each.attempt)
-            ]
-        for each in chosen:
-            self.end(each.claim, each.exchange)
+            passes = [each for of_run in self._passes.values() for each in of_run.values()]
+        for each in passes:
+            if is_chosen(each.attempt):
+                self.end(each.claim, each.exchange)
 
     def after_commit(self, transaction: Transaction) -> None:
         """Ends the passes whose tasks this transaction has found to be closed, as by a cancel."""

@@ -20,7 +20,7 @@ class OutcomeFuture(asyncio.Future[None]):
 
 
 class TaskActivity:
-    """A `TaskActivity` counts the steps that one attempt's asyncio tasks take, and notes what they wait for."""
+    """A `TaskActivity` counts how often one attempt's asyncio tasks run, and notes what they wait for."""
 
     def __init__(self) -> None:
         # How often any of the tasks has run, and how many of them have not ended.

@@ -37,7 +37,7 @@ class WaitingCallers:
         return [found for key in list(self._waiting) if (found := self._waiting.pop(key, None))]
 
     def take_for_result(self, claim: ClaimedTask, result: CompleteTask) -> tuple[Exchange, Reply] | None:
-        """Takes out the exchange of a workflow that waits for this result alone, and returns it with its reply.
+        """Takes out the exchange of a workflow that waits for this result alone, and gives its reply too.
 
         The workflow can then go on before the result is committed, so that the result and the next call share
         one commit. It can have no effect meanwhile, since each of its effects is committed after the result.

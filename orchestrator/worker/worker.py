@@ -29,6 +29,7 @@ from orchestrator.worker.blocked_loop import BlockedLoopGuard
 from orchestrator.worker.config import AppConfig, WorkerServices
 from orchestrator.worker.event_loop import EventLoop
 from orchestrator.worker.hung_steps import ProcessRestarter
+from orchestrator.worker.paused_passes import LONG_RECORD, Pass
 from orchestrator.worker.poller import Poller
 from orchestrator.worker.settings import DEFAULT_LEASE_S, WorkerSettings
 from orchestrator.worker.thread_leaks import ThreadLeakReporter
@@ -261,11 +262,7 @@ class Worker:
         for attempt in [*poller.running.values(), *poller.waiting.values()]:
             attempt.abandon()
         poller.incoming.extendleft(reversed([*poller.reports, *poller.callers.take_all()]))
-        # The next `drain` or `run` can go on with a paused pass, unless that needs what ends with this worker.
-        if self._settings.until == "stopped" or self._config.lifespan or not self._loop.is_shared:
-            self._config.paused.end_all(
-                lambda each: isinstance(each, RunningAttempt) and each.is_of(self._services)
-            )
+        self._config.paused.end_all(self._ends_with_worker)
         self._record_late_results()
         if poller.heartbeat_state is not None:
             self._write_heartbeat("stopped", 0)
@@ -288,6 +285,16 @@ class Worker:
                 partial(worker_liveness.record_heartbeat, heartbeat=heartbeat, lease_s=lease_s, first=first)
             )
             self._poller.heartbeat_state = state
+
+    def _ends_with_worker(self, paused: Pass) -> bool:
+        """Returns whether a paused function must end now that the worker has, and be replayed later.
+
+        A long one is kept for the next `drain` or `run`. A short one is not, so that users' tests replay it.
+        """
+        if not (isinstance(paused, RunningAttempt) and paused.is_of(self._services)):
+            return False
+        needs_worker = self._settings.until == "stopped" or self._config.lifespan or not self._loop.is_shared
+        return bool(needs_worker) or paused.record_size < LONG_RECORD
 
     def _record_late_results(self) -> None:
         """Records the outcomes that arrive after the worker has stopped, so their effects can be undone."""

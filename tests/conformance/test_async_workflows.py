@@ -241,3 +241,15 @@ def test_a_workflow_runs_on_the_callers_own_loop(app, shop):
         return await (await app.arun(trip)).aresult()
 
     assert asyncio.run(main()) == ["a", "b"]
+
+
+def test_awaiting_a_sync_step_is_refused_before_it_runs_and_a_plain_call_works(app, shop):
+    @workflow
+    async def trip(ctx):
+        ctx.publish("got", shop.book(ctx, "plain"))
+        await shop.book(ctx, "awaited")
+
+    run = app.run(trip)
+
+    assert "await book.acall(ctx" in run.status().error.message
+    assert (run.published("got"), shop.log) == ("plain", ["plain", "undo plain"])

@@ -33,7 +33,7 @@ def shop():
     async def pass_on(ctx, state: Cart, keys: list[str]) -> list[str]:
         if keys:
             await ctx.entity(cart, keys[0]).acall(pass_on, keys[1:])
-        state.items.append("passed")
+        state.items.append(ctx.entity_key)
         return keys
 
     return SimpleNamespace(cart=cart, add=add, pass_on=pass_on, log=booking.log)
@@ -165,6 +165,13 @@ def test_a_cycle_of_calls_fails_and_names_its_entities(app, shop, keys, cycle):
 
     assert cycle in run.status().error.message
     assert [(each.state, each.current) for each in app.entities()] == [(None, None)] * len(keys)
+
+
+def test_a_handler_knows_its_key_and_may_call_other_entities(app, shop):
+    app.entity(shop.cart, "a").send(shop.pass_on, ["b", "c"])
+    app.drain()
+
+    assert [each.state for each in app.entities()] == [{"items": [key]} for key in "abc"]
 
 
 def test_a_handler_cannot_be_started_without_a_key_or_with_a_wrong_input(app, shop):

@@ -2,6 +2,7 @@
 
 import threading
 from datetime import UTC, datetime, timedelta
+from uuid import uuid4
 
 import pytest
 from pydantic import BaseModel
@@ -277,12 +278,23 @@ def test_a_cancel_undoes_the_calls_on_a_worker_that_never_ran_the_function(make_
     assert (agrees_with_its_log(run).status, shop.log) == ("cancelled", ["flight", "undo flight"])
 
 
-def test_a_started_call_that_nobody_waits_for_still_fails_the_run(app, shop):
+@pytest.mark.parametrize("is_selected", [False, True])
+def test_a_started_call_whose_outcome_nobody_takes_still_fails_the_run(app, shop, is_selected):
     @workflow
     def trip(ctx):
-        shop.book.start(ctx, "bad")
+        handles = [shop.book.start(ctx, what) for what in ("good", "bad")]
+        return is_selected and ctx.select(*handles).value
 
-    assert app.run(trip).status().error.message == "bad"
+    assert drained(app, trip).status().error.message == "bad"
+
+
+def test_a_short_function_is_replayed_by_each_drain_so_that_a_test_finds_its_chance(app, shop):
+    flow = workflow(lambda ctx: [shop.book(ctx, str(uuid4())), ctx.wait_for("go")], name="w")
+    run = drained(app, flow)
+    run.signal("go")
+    app.drain()
+
+    assert "differs from its earlier pass" in run.status().error.message
 
 
 def test_a_large_argument_and_result_go_to_files(make_app, tmp_path):

@@ -46,10 +46,15 @@ def queue_of(head: Head) -> EntityEvent:
 def stored_state(connection: Connection, stream: str, head: Head | None = None) -> list[Any]:
     """Returns a list of the entity's one stored state, or an empty list while it has its first state."""
     head = head or non_run_streams.head(connection, stream)
-    version = queue_of(head).state_version
-    if version == head.version and isinstance(head.event, EntityCallEnded):
-        return [head.event.state]
-    return state_at(connection, stream, version)
+    stored = state_in(head)
+    return state_at(connection, stream, queue_of(head).state_version) if stored is None else stored
+
+
+def state_in(head: Head) -> list[Any] | None:
+    """Does what `stored_state` does with only the entity's latest event, or returns None if it cannot."""
+    if not (version := queue_of(head).state_version):
+        return []
+    return [head.event.state] if version == head.version and isinstance(head.event, EntityCallEnded) else None
 
 
 def state_at(connection: Connection, stream: str, version: int) -> list[Any]:

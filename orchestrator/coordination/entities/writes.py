@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from orchestrator.coordination import wake_ups
-from orchestrator.coordination.entities.queries import queue_of, stream_of
+from orchestrator.coordination.entities.queries import queue_of, state_in, stream_of
 from orchestrator.engine.run_stream import Stream
 from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import Conflict, Refused
@@ -16,6 +16,7 @@ from orchestrator.events.decoding import decode
 from orchestrator.events.entities import EntityCallAwaited, EntityCalled, EntityCallEnded, EntityEvent
 from orchestrator.events.envelope import ENTITY_PREFIX, RUN_PREFIX
 from orchestrator.queries import runs
+from orchestrator.queries.non_run_streams import Head
 from orchestrator.rules.entity_turns import GiveTurn, JoinQueue, is_due_to_queue
 from orchestrator.rules.graph import Graph
 from orchestrator.rules.run import StartRun
@@ -81,6 +82,7 @@ def advance(transaction: Transaction, entity: str, actor: str) -> None:
         stream = transaction.get(RUN_PREFIX + queue.current)
         if (state := stream.state).ended_us is None:
             transaction.execute(stream, GiveTurn(), actor)
+            _offer_state(transaction, state.id, head)
             return
         after: dict[str, Any] = {"state_version": queue.state_version}
         if state.new_state and state.outcome == "completed":
@@ -97,8 +99,8 @@ def begin_to_await(
 ) -> None:
     """Records that a handler of the entity `own` is about to wait for a call of `target`.
 
-    Raises `Refused` if that call could never begin, because `target` is itself waiting for `own`. Every entity
-    on the way is locked, so two handlers cannot close a cycle at the same time.
+    Raises `Refused` if that call could never begin, because `target` is itself waiting for `own`. Every
+    entity on the way is locked, so two handlers cannot close a cycle at the same time.
     """
     queue, paths = queue_of(transaction.registers.lock_and_read(own)), [[own, target]]
     seen = {target}
@@ -106,8 +108,8 @@ def begin_to_await(
         if (path := paths.pop())[-1] == own:
             names = " -> ".join(each.removeprefix(ENTITY_PREFIX) for each in path)
             raise Refused(
-                f"These entities would wait for one another for ever, in a cycle: {names}. An entity runs one "
-                "handler at a time, so use send instead of call for one of these calls."
+                f"These entities would wait for one another for ever, in a cycle: {names}. An entity runs "
+                "one handler at a time, so use send instead of call for one of these calls."
             )
         for entity, _ in _open_calls(transaction, queue_of(transaction.registers.lock_and_read(path[-1]))):
             if entity not in seen:
@@ -125,8 +127,15 @@ def _accept(transaction: Transaction, entity: str, run_id: str, actor: str) -> N
     after: dict[str, Any] = {"waiting": queue.waiting + 1}
     if queue.current is None:
         after = {"current": run_id, "current_version": head.version + 1}
+        _offer_state(transaction, run_id, head)
     called = EntityCalled(run=run_id, **_queue_fields(queue) | after)
     transaction.registers.append(entity, called, actor, quietly=True)
+
+
+def _offer_state(transaction: Transaction, run_id: str, head: Head) -> None:
+    """Saves the handler a read of its entity's state, if this transaction goes on to claim the handler."""
+    if (stored := state_in(head)) is not None:
+        transaction.entity_states[run_id] = stored
 
 
 def _queue_fields(queue: EntityEvent) -> dict[str, Any]:

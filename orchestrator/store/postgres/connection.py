@@ -121,12 +121,17 @@ class PostgresConnection(Connection):
     def lock_and_read(
         self, heads: dict[str, int], *, lock: Collection[str]
     ) -> tuple[list[Row], Collection[str]]:
+        return self.lock_and_query(lock, transaction_sql.NEW_EVENTS, heads=heads)
+
+    def lock_and_query(
+        self, lock: Collection[str], statement: Statement, **parameters: Any
+    ) -> tuple[list[Row], Collection[str]]:
         # These are two statements, since a single one would read from a snapshot that is older than its
         # locks.
         locked = self.send(transaction_sql.LOCK_STREAMS, streams=list(lock)) if lock else []
-        events = self.send(transaction_sql.NEW_EVENTS, heads=heads)
+        rows = self.send(statement, **parameters)
         self._read_clock()
-        return events, {stream for (stream,) in locked}
+        return rows, {stream for (stream,) in locked}
 
     def try_lock(self, name: str) -> bool:
         result = self.send(transaction_sql.TRY_LOCK, name=f"{self.schema}.{name}")

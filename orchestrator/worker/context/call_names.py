@@ -83,8 +83,9 @@ class CallNames:
 
     def next_name(self, stem: str) -> str:
         """Returns the next numbered name with the prefix `stem`, such as "now 2" for a second `ctx.now()`."""
-        record, stem, flow = self._record, self._scoped(stem), calling_task.caller().flow
-        if record.is_main_flow() or not (task := self._task_digests.get(flow) or task_digest(flow)):
+        record, stem = self._record, self._scoped(stem)
+        flow = None if record.is_main_flow() else calling_task.caller().flow
+        if flow is None or not (task := self._task_digests.get(flow) or task_digest(flow)):
             return self._counter.take(stem)
         # Concurrent tasks may reach the same stem in another order in each pass. So the number that a task
         # got is stored as an answer, and the task asks for that number again.

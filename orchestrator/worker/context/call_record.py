@@ -30,8 +30,8 @@ from orchestrator.worker.context.state import AttemptState
 _SHOWN_CHARS = 300
 _ADVICE = (
     "If the code has changed, deploy the old code or guard the change with ctx.changed, and retry. If it "
-    "depends on the time, on chance or on outside data, get that through ctx.now(), ctx.random(), ctx.uuid(), "
-    "a step or a checkpoint."
+    "depends on the time, on chance or on outside data, get that through ctx.now(), ctx.random(), "
+    "ctx.uuid(), a step or a checkpoint."
 )
 
 
@@ -156,7 +156,7 @@ class CallRecord:
         An error does not count if every pass is sure to get it too. That is so for a called step's failure,
         and in a workflow for every error but a checkpoint's.
         """
-        error = calling_task.caller().handling
+        error = calling_task.handling()
         if error is None or error is self._state.outer_error or isinstance(error, StepFailed):
             return None
         return None if self._state.is_workflow and not self.errors.is_from_call(error) else error
@@ -285,7 +285,7 @@ class CallRecord:
             self._check_nothing_skipped(f"has {what}", only_waits=self._is_concurrent)
 
     def check_all_repeated(self, instead: str, line: str) -> None:
-        """Fails a rerun step that has not repeated every `ctx` call it stored. It does `instead` at `line`."""
+        """Fails a rerun step that has not repeated all its stored calls. It does `instead` at `line`."""
         for name, stored in list(self.expected.items()):
             self.fail_differs(f"{_describe_stored(name, stored)} next", instead, line)
 

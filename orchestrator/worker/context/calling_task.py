@@ -51,6 +51,11 @@ def caller() -> CallOrigin:
     return CallOrigin(task_or_thread(), sys.exception())
 
 
+def handling() -> BaseException | None:
+    """Returns `caller().handling`, which is quicker to find alone."""
+    return sys.exception() if _helper.get() is None else caller().handling
+
+
 async def run_shielded(
     work: Callable[[], Awaitable[T]], in_flight: "set[asyncio.Task[Any]]", must_finish: Callable[[], bool]
 ) -> T:
@@ -101,16 +106,27 @@ def user_line() -> str:
     """Returns the file and the line of the user's code that is calling `ctx`, or "" if that is unknown."""
     if (helper := _helper.get()) and helper.awaited_by.line:
         return helper.awaited_by.line
+    frame = _user_frame()
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
+
+
+def is_result_awaited() -> bool:
+    """Returns whether the user's code has `await` directly before the call that it is making."""
+    if (frame := _user_frame()) is None:
+        return False
+    following = (each for each in dis.get_instructions(frame.f_code) if each.offset > frame.f_lasti)
+    return next(each.opname for each in following if each.opname != "CALL") == "GET_AWAITABLE"
+
+
+def _user_frame() -> FrameType | None:
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        if _is_users(frame):
-            return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+    while frame is not None and not _is_users(frame):
         frame = frame.f_back
-    return ""
+    return frame
 
 
 def last_user_line(error: BaseException) -> str:
-    """Returns the file and the line of the user's code at which an error was raised, or "" if there is none."""
+    """Returns the file and the line of the user's code that raised an error, or "" if there is none."""
     lines = [
         f"{frame.f_code.co_filename}:{line}"
         for frame, line in walk_tb(error.__traceback__)
@@ -131,7 +147,7 @@ def _is_users(frame: FrameType) -> bool:
 
 @contextmanager
 def on_behalf_of(origin: CallOrigin) -> Iterator[None]:
-    """Makes `caller` describe `origin`, in code that the running asyncio task runs in a greenlet or awaits."""
+    """Makes `caller` describe `origin`, in the running asyncio task and in its greenlets."""
     token = _helper.set(_HelperTask(asyncio.current_task(), origin, current_attempt.current.get()))
     try:
         yield

@@ -6,7 +6,9 @@ from typing import Any
 
 from orchestrator.current_attempt import CallArguments
 from orchestrator.errors import InvalidInput, LimitExceeded, short_repr
+from orchestrator.events.decoding import decode
 from orchestrator.events.envelope import RUN_PREFIX
+from orchestrator.events.types import RunStarted
 from orchestrator.limits import MAX_VALUE_BYTES, bounded
 from orchestrator.queries import runs
 from orchestrator.queries.run_status import RunStatus
@@ -15,6 +17,7 @@ from orchestrator.rules.lanes import shorten
 from orchestrator.rules.state import ChildState
 from orchestrator.saga.codec import ANY_JSON
 from orchestrator.saga.saga import Saga
+from orchestrator.store import log
 from orchestrator.worker.context import scopes
 from orchestrator.worker.context.call_record import Call
 from orchestrator.worker.context.calls import StepCalls
@@ -97,7 +100,11 @@ class StepChildren:
             current = repr(input)
 
         def load_earlier() -> dict[str, Any]:
-            return {child.saga: self.status_of(child)._stored()}
+            # The child's status would not do, since a child that continues as new replaces its input.
+            stream = RUN_PREFIX + child.id
+            started = decode(self._config.engine.read(lambda each, _: log.of_stream(each, stream, 0, 1))[0])
+            assert isinstance(started, RunStarted)
+            return {child.saga: started.input}
 
         def matches(earlier: dict[str, Any]) -> bool:
             return name in earlier and program.input.is_same_input(input, earlier[name])

@@ -205,6 +205,13 @@ class AttemptContext:
         return run.id if run.lineage is None else run.lineage.root
 
     @property
+    def entity_key(self) -> str:
+        source = self._state.claim.state.source
+        if source is None or source.entity is None or source.key is None:
+            raise misuse("ctx.entity_key is only for an entity's handler, and the steps that it calls.")
+        return source.key
+
+    @property
     def labels(self) -> Mapping[str, str]:
         # Labels that other tasks set meanwhile are left out, so that every pass sees the same.
         return MappingProxyType({**self._state.claim.task.labels, **self._own_labels})

@@ -77,9 +77,8 @@ class EntityInRun(Generic[S]):
         timeout: Duration | None = None,
     ) -> Out:
         """Calls a handler, waits for it, and returns its result. Raises `RunFailed` if the handler fails."""
-        result: Out = self._result(
-            handler, self._start(handler, input, id, None, timeout, waits=True), timeout
-        )
+        run_id = self._start(handler, input, id, None, timeout, waits=True)
+        result: Out = self._result(handler, run_id, timeout)
         return result
 
     async def acall(
@@ -116,10 +115,8 @@ class EntityInRun(Generic[S]):
             )
             return queries.queue_of(head).state_version
 
-        version, shape = (
-            self._calls.answer(f"state of {shorten(self._stream)}", read_version),
-            self._entity._state(),
-        )
+        version = self._calls.answer(f"state of {shorten(self._stream)}", read_version)
+        shape = self._entity._state()
         stored = self._config.engine.read(
             lambda connection, _: queries.state_at(connection, self._stream, version)
         )
@@ -171,7 +168,8 @@ class EntityInRun(Generic[S]):
             writes.start_call(transaction, run_id, program.graph, command, origin.actor)
             return run_id
 
-        stem = f"{'call' if waits else 'send'} {shorten(saga)} of {shorten(self.key)}{self._calls.names.handler_suffix()}"
+        verb, suffix = "call" if waits else "send", self._calls.names.handler_suffix()
+        stem = f"{verb} {shorten(saga)} of {shorten(self.key)}{suffix}"
         started: str = self._requester.request(stem, job, _AS_IT_IS, asked=[id, stored])
         return started
 
@@ -182,16 +180,14 @@ class EntityInRun(Generic[S]):
         status = self._config.engine.read(partial(runs.status, stream=RUN_PREFIX + run_id))
         if status.status != "completed":
             raise blame_wait(run_failed(status), name)
-        (step, ended), program = (
-            step_named(status, None),
-            self._config.registry.handler(self._entity, handler),
-        )
+        step, ended = step_named(status, None)
+        program = self._config.registry.handler(self._entity, handler)
         stored = load_artifacts(self._calls.state, ended._stored())
         return decode_stored(program.results[step].decode, stored, f"The result of run {run_id!r}")
 
 
 class HandlerState:
-    """A `HandlerState` holds the state that one pass of an entity's handler gets, and finds what has changed."""
+    """A `HandlerState` holds the state that one pass of a handler gets, and finds what has changed."""
 
     def __init__(
         self,
@@ -201,11 +197,8 @@ class HandlerState:
         shape: EntityState,
         max_bytes: int,
     ) -> None:
-        self._what, self._shape, self._max_bytes = (
-            f"The state of {stream.replace(':', ' ', 1)}",
-            shape,
-            max_bytes,
-        )
+        self._what = f"The state of {stream.replace(':', ' ', 1)}"
+        self._shape, self._max_bytes = shape, max_bytes
         if stored:
             self._before = stored[0]
         else:

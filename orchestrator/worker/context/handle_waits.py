@@ -75,6 +75,7 @@ class HandleWaits:
         [winner] = stored.value
         if (handle := next((each for each in handles if each.name == winner.name), None)) is None:
             self._calls.record.fail_differs(f"a select that {winner.name!r} won", "does not wait for that")
+        self._caller.unobserved.pop(handle.name if isinstance(handle, Call) else "", None)
         if stored.outcome == "completed":
             result = self._result_of(handle, winner)
             return Selected(handle, lambda: result)
@@ -85,10 +86,11 @@ class HandleWaits:
     ) -> dict[str, StartedWork]:
         """Waits for the handles, and returns the work that the wait reports, by name. Raises if it failed."""
         members = self._members(handles)
+        for name in members["calls"]:
+            self._caller.unobserved.pop(name, None)
         # The wait's name depends on the set of its members, and not on their order.
-        digest = sha256("\0".join(sorted([*members["children"], *members["calls"]])).encode()).hexdigest()[
-            :12
-        ]
+        names = sorted([*members["children"], *members["calls"]])
+        digest = sha256("\0".join(names).encode()).hexdigest()[:12]
         with self._calls.names.numbered(f"{kind} {digest}") as name:
             stored = self._waits.wait(name, kind, timeout, **members)
         if stored.outcome == "timed_out":
@@ -105,7 +107,6 @@ class HandleWaits:
         for call in calls:
             if self._caller.handles.get(call.name) is not call:
                 raise misuse(f"{short_repr(call)} is not a handle that this task got from a step's start.")
-            self._caller.unobserved.pop(call.name, None)
         children = self._children.run_ids([each for each in handles if not isinstance(each, Call)])
         return {"calls": [call.name for call in calls], "children": children}
 

@@ -40,7 +40,7 @@ class StepCaller:
         self._ctx = ctx
         self._calls, self._state, self._record = calls, calls.state, calls.record
         self._async_outcomes = async_outcomes
-        # The handles that `start` has returned, by name, and those of them that no wait has been given.
+        # The handles that `start` has returned, by name, and those that no wait has reported on.
         self.handles: dict[str, called_step.Call[Any]] = {}
         self.unobserved: dict[str, called_step.Call[Any]] = {}
         # The names of the steps whose calls were made to be awaited, and have not been.
@@ -48,8 +48,11 @@ class StepCaller:
 
     def call(self, step: AnyStep, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Calls a step and returns its result. On the event loop, an async step gives an awaitable."""
-        if step._is_async and current_task() is not None:
-            return self.acall(step, args, kwargs)
+        if current_task() is not None:
+            if step._is_async:
+                return self.acall(step, args, kwargs)
+            if calling_task.is_result_awaited():
+                raise misuse(f"Step {step.name!r} is not async. Write `await {step.name}.acall(ctx, ...)`.")
         call = self._begin(step, args, kwargs, is_checked_later=False)
         self._calls.suspension.outcome(call.name)
         return self.result_of(step, call.name)
@@ -69,9 +72,8 @@ class StepCaller:
         call = self._begin(step, args, kwargs, is_checked_later=is_on_loop)
         if call.stored is None and not is_on_loop:
             self._calls.suspension.send()
-        handle = self.handles[call.name] = self.unobserved[call.name] = called_step.Call(
-            step.name, call.name, step
-        )
+        handle = called_step.Call(step.name, call.name, step)
+        self.handles[call.name] = self.unobserved[call.name] = handle
         return handle
 
     def result_of(self, step: AnyStep, name: str) -> Any:
@@ -86,7 +88,7 @@ class StepCaller:
         return decode_stored(step._result_codec().decode, stored, what)
 
     def failure_of(self, step: AnyStep, name: str, *, caused_by: str) -> StepFailed:
-        """Returns the error for a call that has failed or been undone, as the call or wait `caused_by` found."""
+        """Returns the error for a call that has failed or been undone. `caused_by` has found that."""
         ended = self._record.outcomes[name]
         failure = ended.value if isinstance(ended.value, Failure) else _UNDONE
         info = ErrorInfo(failure.type, failure.message, step.name, failure.traceback)
@@ -95,7 +97,7 @@ class StepCaller:
         return blame_wait(error, caused_by)
 
     def finish(self) -> None:
-        """Waits for the started calls that the returning function never waited for, so that no failure is lost."""
+        """Waits for the started calls that the function never waited for, so that no failure is lost."""
         self._refuse_unawaited()
         for name, handle in list(self.unobserved.items()):
             self._calls.suspension.outcome(name)
@@ -162,11 +164,8 @@ class StepCaller:
                 if not record.expected:
                     raise
                 refusal, arguments = error, {name: repr(value) for name, value in given.items()}
-        with calls.names.numbered_by_arguments(f"call {shorten(step.name)}", arguments) as (
-            name,
-            must_match,
-            asked,
-        ):
+        stem = f"call {shorten(step.name)}"
+        with calls.names.numbered_by_arguments(stem, arguments) as (name, must_match, asked):
             if refusal is not None and name not in record.stored_calls:
                 with validating():
                     raise refusal

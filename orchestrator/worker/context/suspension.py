@@ -19,11 +19,7 @@ from orchestrator.scheduling.exchanges import Exchange, ExchangeCommand, Reply
 from orchestrator.worker.context.call_record import Call, CallRecord
 from orchestrator.worker.context.control_flow_exceptions import Suspended
 from orchestrator.worker.context.state import AttemptState
-from orchestrator.worker.paused_passes import MAX_PAUSE_S
-
-# A step may hold a lock or a connection that a wait should release. So it stays alive through a wait only once
-# it has stored so many calls that replaying them at every wait would be slow.
-_LONG_RECORD = 32
+from orchestrator.worker.paused_passes import LONG_RECORD, MAX_PAUSE_S
 
 
 class Suspension:
@@ -126,10 +122,11 @@ class Suspension:
         if (
             wait.kind == "sleep"
             and (wait.seconds or 0) > MAX_PAUSE_S
-            and len(self._record.used) < _LONG_RECORD
+            and len(self._record.used) < LONG_RECORD
         ):
             return False
-        if state.is_workflow or len(self._record.used) >= _LONG_RECORD:
+        # A step may hold a lock or a connection that a wait should release, so it is replayed if that is quick.
+        if state.is_workflow or len(self._record.used) >= LONG_RECORD:
             return True
         # Middleware may hold what the called steps need too, such as a connection from a small pool.
         return wait.kind == "outcomes" and any(self.open.values()) and not state.services.config.middleware
