@@ -12,7 +12,7 @@ from unittest.mock import patch
 from freezegun import freeze_time
 
 from orchestrator import Orchestrator
-from tests.maintenance import sample_database
+from tests.maintenance import sample_database, sample_workflows
 
 folder = Path(sys.argv[1])
 folder.mkdir()
@@ -23,10 +23,12 @@ with (
     patch("orchestrator.observability.error_text.traceback_of", return_value="(left out)"),
     Orchestrator(
         folder / "stored.db",
-        sagas=[*sample_database.SAGAS, sample_database.holding],
+        sagas=[*sample_database.SAGAS, sample_database.holding, *sample_workflows.SAGAS],
+        entities=[sample_workflows.cart],
         **sample_database.SETTINGS,
     ) as app,
 ):
+    sample_workflows.populate(app)
     sample_database.populate_format_2(app)
     sample_database.populate(app)
     app.export(folder / "export.jsonl")

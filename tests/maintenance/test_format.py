@@ -6,9 +6,10 @@ import pytest
 
 from orchestrator import Orchestrator
 from tests.helpers import ROOT
-from tests.maintenance import sample_database
+from tests.maintenance import sample_database, sample_workflows
 
-SAGAS = *sample_database.SAGAS, sample_database.holding
+SAGAS = *sample_database.SAGAS, sample_database.holding, *sample_workflows.SAGAS
+ENTITIES = [sample_workflows.cart]
 
 
 @pytest.fixture(params=["format-1", "format-2"])
@@ -19,7 +20,8 @@ def stored(request):
 def check(app, stored):
     assert app.verify((stored / "digest.txt").read_text()).faults == []
     assert app.rebuild().faults == []
-    roots = {run.id: run.status for run in app.runs() if run.parent is None}
+    functions = "cart.add", *(saga.name for saga in sample_workflows.SAGAS)
+    roots = {run.id: run.status for run in app.runs() if run.parent is None and run.saga not in functions}
     if stored.name != "format-1":
         assert [roots.pop(name) for name in ("late", "holding", "spare")] == [
             "compensated",
@@ -27,6 +29,7 @@ def check(app, stored):
             "completed",
         ]
         sample_database.finish_format_2(app)
+        sample_workflows.finish(app)
     assert roots == {
         **dict.fromkeys(["old", "large", "family", "done", "restock:stock/ink:1"], "completed"),
         **dict.fromkeys(["open", "lone", "signal", "fact", "decision"], "running"),
@@ -40,11 +43,11 @@ def check(app, stored):
 
 @pytest.mark.parametrize("backend", ["sqlite"])
 def test_the_stored_database(backend, stored):
-    with Orchestrator(shutil.copytree(stored, "copy") + "/stored.db", sagas=SAGAS) as app:
+    with Orchestrator(shutil.copytree(stored, "copy") + "/stored.db", sagas=SAGAS, entities=ENTITIES) as app:
         check(app, stored)
 
 
 def test_the_stored_export(make_app, stored):
-    app = make_app(*SAGAS)
+    app = make_app(*SAGAS, entities=ENTITIES)
     app.import_(stored / "export.jsonl")
     check(app, stored)
