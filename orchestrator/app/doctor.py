@@ -17,13 +17,14 @@ from orchestrator.store.database import Blocker, Finding
 _CLOCK_TOLERANCE_S = 2.0
 # A schedule or a view that is later than this is reported.
 _OVERDUE_S = 60
+_CODE_CHECKS = deploy_check.open_runs, deploy_check.entities, deploy_check.schedules
 
 
 def examine(app: Orchestrator, *, with_code: bool = False) -> list[Finding]:
     """Runs every health check, and returns the findings. Raises if the database cannot be opened.
 
     `with_code` also checks that the application's sagas can finish the open runs and start the scheduled
-    ones.
+    ones, and that its entities can read their states. That replays each open workflow, with no effects.
     """
     runtime, database = app._runtime, app._runtime.database
     revision = database.read(lambda connection: schema.revision_of(connection, database.name))
@@ -47,7 +48,7 @@ def examine(app: Orchestrator, *, with_code: bool = False) -> list[Finding]:
         *database.diagnose(),
         database.read(_check_clock),
         *database.read(check_work),
-        *(deploy_check.open_runs(runtime) + deploy_check.schedules(runtime) if with_code else []),
+        *(finding for check in (_CODE_CHECKS if with_code else ()) for finding in check(runtime)),
         *([] if runtime.broker_binding is None else [runtime.broker_binding.diagnose()]),
     ]
 

@@ -60,7 +60,8 @@ class Escalation:
 
     It comes from a run, or from a group decision (a vote, consensus or auction). `version` is the version
     that the run or the decision had when you read it, which you can pass to `resolve` as `expected_version`.
-    For a decision that a step opened, `run_id`, `saga` and `step` identify that step.
+    For a decision that a step opened, `run_id`, `saga` and `step` identify that step. For a call of a step,
+    `step` is the call's name in the run, such as "charge#2".
     """
 
     id: str
@@ -301,7 +302,8 @@ def _result_to_store(runtime: Runtime, resolution: ResolutionInput, state: RunSt
     files.
     """
     plan, step = state.graph.plan, task.node.plan
-    is_unchecked = not step.remote and runtime.registry.program(plan.saga, plan.version) is None
+    program = runtime.registry.program(plan.saga, plan.version)
+    is_unchecked = not step.remote and (program is None or program.result_codec(task) is None)
     if resolution.is_result_omitted and is_unchecked and task.role in ("do", "fallback"):
         # Later steps would get null, and a stored result cannot be corrected.
         raise InvalidInput(

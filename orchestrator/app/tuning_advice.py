@@ -17,9 +17,9 @@ from orchestrator.durations import in_words
 from orchestrator.events import types
 from orchestrator.events.decoding import decode
 from orchestrator.events.envelope import WORKER_PREFIX, Record
-from orchestrator.events.plan import QueuePlan
+from orchestrator.events.plan import QueuePlan, StepPlan
 from orchestrator.queries.queue_snapshot import QueueSettings
-from orchestrator.rules.graph import Graph
+from orchestrator.rules.graph import Graph, Node
 from orchestrator.rules.lanes import Lane, read_lane
 from orchestrator.store import log
 
@@ -79,7 +79,8 @@ class ClaimHistory:
     """A `ClaimHistory` collects the claims on tasks, and the workers' uptimes, from the log's `last` events.
 
     It leaves out the tasks that only evaluate a step's options or supply its fallback result, because users
-    cannot tune how much work those do.
+    cannot tune how much work those do. It also leaves out workflows' functions, and the claims during which a
+    step called others, because their time is that of the steps that they wait for.
     """
 
     def __init__(self, runtime: Runtime, last: int) -> None:
@@ -89,6 +90,9 @@ class ClaimHistory:
         self._latest_uptime: dict[str, WorkerUptime] = {}
         self._plans: dict[str, str] = {}
         self._graphs: dict[str, Graph] = {}
+        # By a run's stream: the latest settings of each step that it has called, and the node of each call.
+        self._call_plans: dict[tuple[str, str], StepPlan] = {}
+        self._calls: dict[tuple[str, str], Node] = {}
         self._ready_since: dict[tuple[str, int], float] = {}
         self._backlogs: dict[tuple[str, int], str] = {}
         for record in _latest_records(runtime, last):
@@ -97,7 +101,7 @@ class ClaimHistory:
                 self._plans[record.stream] = event.plan
                 if event.assign:
                     self._backlogs[record.stream, 1] = event.assign
-            elif isinstance(event, types.TaskEvent) and event.role not in ("prepare", "fallback"):
+            elif isinstance(event, types.TaskEvent) and event.role not in ("prepare", "fallback", "wait"):
                 self._add_task_event(record.stream, event, at)
             elif record.stream.startswith(WORKER_PREFIX):
                 self._add_worker_event(record.stream.removeprefix(WORKER_PREFIX), event, at)
@@ -110,18 +114,28 @@ class ClaimHistory:
         task, sample = (stream, event.task), self._samples.get((stream, getattr(event, "fence", 0)))
         if isinstance(event, _MAY_MAKE_READY):
             self._ready_since[task] = at
-        if isinstance(event, types.TaskAssigned | types.TaskStolen):
+        if isinstance(event, types.StepCalled):
+            self._add_call(stream, event)
+        elif isinstance(event, types.TaskAssigned | types.TaskStolen):
             self._backlogs[task] = event.victim if isinstance(event, types.TaskStolen) else event.worker
         elif isinstance(event, types.TaskClaimed):
             backlog, ready = self._backlogs.pop(task, None), self._ready_since.pop(task, at)
-            self._samples[stream, event.fence] = ClaimSample(
-                event, self._lane(stream, event), backlog, ready, at
-            )
+            graph = self._graph(stream)
+            if not (graph and graph.plan.workflow and event.step in graph.nodes):
+                self._samples[stream, event.fence] = ClaimSample(
+                    event, self._lane(stream, event), backlog, ready, at
+                )
         elif sample and isinstance(event, types.LateResult | types.LateEnding):
             sample.late = at
         elif sample and sample.ended == math.inf and isinstance(event, _CLAIM_ENDINGS):
             sample.ended, sample.expired = at, isinstance(event, types.LeaseExpired)
             sample.work = event.took_us / 1e6 if isinstance(event, types.TaskCompleted) else None
+
+    def _add_call(self, stream: str, event: types.StepCalled) -> None:
+        self._samples.pop((stream, event.fence), None)
+        step = stream, event.function or event.step
+        if (graph := self._graph(stream)) and (plan := event.plan or self._call_plans.get(step)):
+            self._call_plans[step], self._calls[stream, event.step] = plan, graph.call_node(event.step, plan)
 
     def _add_worker_event(self, name: str, event: types.Payload, at: float) -> None:
         earlier = self._latest_uptime.get(name)
@@ -137,14 +151,22 @@ class ClaimHistory:
 
         If the run started before the first event that was read, only the queue is known.
         """
-        if (digest := self._plans.get(stream)) is None:
+        if (graph := self._graph(stream)) is None:
             return Lane(claim.queue)
+        nodes = graph.hooks if claim.role == "hook" else graph.nodes
+        # Compaction may have removed the call's first event since the earlier page was read.
+        node = nodes.get(claim.step) or self._calls.get((stream, claim.step))
+        return read_lane(node.actions[claim.role].lane) if node else Lane(claim.queue)
+
+    def _graph(self, stream: str) -> Graph | None:
+        """Returns a run's graph, or None if the run started before the first event that was read."""
+        if (digest := self._plans.get(stream)) is None:
+            return None
         if digest not in self._graphs:
             self._graphs[digest] = self._runtime.read(
                 lambda connection, plans: plans.graph(connection, digest)
             )
-        nodes = self._graphs[digest].hooks if claim.role == "hook" else self._graphs[digest].nodes
-        return read_lane(nodes[claim.step].actions[claim.role].lane)
+        return self._graphs[digest]
 
 
 def _latest_records(runtime: Runtime, count: int) -> Iterator[Record]:

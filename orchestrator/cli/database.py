@@ -44,7 +44,7 @@ def doctor(
     """Check that the database, queues and workers are healthy.
 
     With APP, the command also names the unfinished runs that APP's code could not finish, so run it before a
-    deploy.
+    deploy. It replays each open workflow against that code, with no effects, and names the line that differs.
     """
     from orchestrator.app import internal_api
     from orchestrator.app.doctor import examine

@@ -2,23 +2,28 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 from orchestrator.events.decoding import decode
 from orchestrator.events.descriptions import EventDetails, describe, short_json, task_name
 from orchestrator.events.envelope import Record
-from orchestrator.events.types import SignalReceived, TaskFailed
+from orchestrator.events.types import SignalReceived, StepCalled, TaskFailed
+from orchestrator.history.task_names import step_of, workflow_of
 from orchestrator.queries import runs
 from orchestrator.queries.projection_rows import TaskFields
 from orchestrator.queries.run_status import RunStatus, StepStatus, error_of
 from orchestrator.queries.saga_plans import Plans
+from orchestrator.rules.graph import Graph
 from orchestrator.rules.state_machine import WHOLE_RUN_EVENTS
+from orchestrator.saga import codec_metadata
 from orchestrator.store import log_scans
 from orchestrator.store.connection import Connection
 from orchestrator.text import name_with_actor, printable
 
 _RECENT_EVENTS = 200
 _MAX_RECENT = 10
+_MAX_ARGUMENT_CHARS = 60
 # These events add nothing to the run's status, with which a brief begins.
 _STATUS_EVENTS = {
     "RunStarted",
@@ -28,9 +33,13 @@ _STATUS_EVENTS = {
     "RunEnded",
     "RunReopened",
     "RunSnapshot",
+    "RunQueued",
+    "SignalKept",
 }
+_VALUE_FIELDS = {"input", "value"}
 _RECENT_TYPES = {
     "Checkpointed",
+    "WorkCommitted",
     "TaskFailed",
     "LeaseExpired",
     "EscalationResolved",
@@ -54,54 +63,78 @@ _AFTER_FAILURE = {
 def brief(connection: Connection, plans: Plans, stream: str, max_chars: int) -> str:
     """Returns a summary of the run of at most `max_chars` characters. What matters least is cut first."""
     status = runs.status(connection, plans, stream)
+    graph = plans.graph(connection, runs.plans_and_children(connection, [stream])[stream][0])
     recent = list(log_scans.of_stream(connection, stream, max(status.version - _RECENT_EVENTS, 0)))
-    return _fit(_lines(status, runs.failed_or_open_tasks(connection, stream), recent), max_chars)
+    tasks, published = runs.failed_or_open_tasks(connection, stream), runs.all_published(connection, stream)
+    return _fit(_lines(status, graph, tasks, recent, published), max_chars)
 
 
-def _lines(status: RunStatus, tasks: list[TaskFields], recent: list[Record]) -> Iterator[str]:
+def _lines(
+    status: RunStatus, graph: Graph, tasks: list[TaskFields], recent: list[Record], published: dict[str, Any]
+) -> Iterator[str]:
     """Yields the lines of a run's summary, the most important first.
 
-    The order is failures, open tasks, the input, results from the latest back, recent events, and the steps
-    not yet reached.
+    The order is failures, open tasks, the input, published values, results from the latest back, recent
+    events, and the steps not yet reached. Recent events come before the results of all but the latest calls.
     """
     yield f"Run {status.id!r:.60} of saga {status.saga!r:.60} is {status.status} (version {status.version})."
     if error := status.error:
         yield f"ERROR{f' in {error.step}' if error.step else ''}: {error}"
     groups = defaultdict(list)
     for task in sorted(tasks, key=lambda task: (task.error is None, list(_LABELS).index(task.phase))):
-        if task.role != "deadline" or task.phase == "escalated":
-            groups[task.step, task.role, task.phase].append(task)
-    yield from (_task_line(status, *group) for group in groups.values())
+        # The line of what the run is waiting for covers a function's concurrent waits.
+        if task.phase == "escalated" or not (
+            task.role == "deadline" or (task.role == "wait" and task.awaits)
+        ):
+            is_call = task.step not in graph.nodes
+            groups[is_call, step_of(task.step) if is_call else task.step, task.role, task.phase].append(task)
+    calls = (decode(record) for record in recent if record.type == "StepCalled")
+    arguments = {call.step: call.arguments for call in calls if isinstance(call, StepCalled)}
+    workflow = workflow_of(graph.plan)
+    yield from (_task_line(status, workflow, arguments, *group) for group in groups.values())
     if status.waiting_for:
         yield f"WAITING for {status.waiting_for}"
     if status.unconsumed_signals:
         yield f"UNCONSUMED signals: {_json(status.unconsumed_signals)}"
     yield f"input: {_json(status.input)}"
+    if published:
+        yield f"published: {_json(published)}"
     already_shown = {(task.step, task.phase) for task in tasks if task.role == "do"}
+    already_shown |= {(task.step, "waiting") for task in tasks if task.step == workflow and task.awaits}
+    calls_left, earlier_calls = _MAX_RECENT, []
     for name, step in reversed(status.steps.items()):
         if (
             step.result is not None
             or step.items
             or (step.status != "pending" and (name, step.status) not in already_shown)
         ):
-            yield f"{name}: {_step_summary(step)}" + (
-                "" if step.result is None else f", result {_json(step.result)}"
-            )
-    yield from list(filter(None, map(_recent_event_line, reversed(recent))))[:_MAX_RECENT]
+            calls_left -= name not in graph.nodes
+            if calls_left < 0 and name not in graph.nodes:
+                earlier_calls.append(name)
+            else:
+                yield _step_line(name, step)
+    events = (_recent_event_line(record, workflow) for record in reversed(recent))
+    yield from islice(filter(None, events), _MAX_RECENT)
+    yield from (_step_line(name, status.steps[name]) for name in earlier_calls)
     if pending := [name for name, step in status.steps.items() if step.status == "pending"]:
         yield f"not reached ({len(pending):,}): {', '.join(pending)}"
     if status.labels:
         yield f"labels: {_json(status.labels)}"
 
 
-def _task_line(status: RunStatus, task: TaskFields, *others: TaskFields) -> str:
+def _task_line(
+    status: RunStatus, workflow: str | None, arguments: dict[str, Any], task: TaskFields, *others: TaskFields
+) -> str:
     """Returns the line of a run's summary for a failed or unfinished task.
 
-    `others` are the tasks for other items of the same step that are in the same state, and share the line.
+    `others` are the tasks for other items or calls of the same step that are in the same state, and share the
+    line. `arguments` has those of the run's recent calls.
     """
-    parts = [
-        task_name(task.step, task.role, task.item) + (f" and {len(others):,} more items" if others else "")
-    ]
+    name = task_name(task.step, task.role, task.item, workflow)
+    if given := arguments.get(task.step):
+        name += f" with {short_json(codec_metadata.remove(given), _MAX_ARGUMENT_CHARS)}"
+    more = f" and {len(others):,} more {'calls' if task.item is None else 'items'}" if others else ""
+    parts = [name + more]
     if task.phase == "escalated":
         parts.append(f"an operator must resolve {status.id}@{task.escalation}")
     elif task.phase != "failed":
@@ -117,16 +150,22 @@ def _task_line(status: RunStatus, task: TaskFields, *others: TaskFields) -> str:
     )
 
 
+def _step_line(name: str, step: StepStatus) -> str:
+    return f"{name}: {_step_summary(step)}" + (
+        "" if step.result is None else f", result {_json(step.result)}"
+    )
+
+
 def _step_summary(step: StepStatus) -> str:
     parts = [step.status, *[f"attempt {step.attempts}"] * (step.attempts > 1)]
     parts += [f"{count:,} items {status}" for status, count in (step.items or {}).items()]
     return ", ".join(parts + ["a late result differs"] * step.disputed)
 
 
-def _recent_event_line(record: Record) -> str | None:
+def _recent_event_line(record: Record, workflow: str | None) -> str | None:
     """Returns the line of a run's summary for a recent event, or None if the event is not worth one.
 
-    Only checkpoints, signals, retries, expired leases and operators' resolutions get a line.
+    Only checkpoints, commits, signals, new inputs, retries, expired leases and resolutions get a line.
     """
     if record.type not in _RECENT_TYPES:
         return None
@@ -137,7 +176,11 @@ def _recent_event_line(record: Record) -> str | None:
     # A token that may read a brief may not be allowed to know who sent a signal.
     if isinstance(event, SignalReceived):
         return f"at version {record.version}: signal {event.name!r} came with {_json(event.payload)}"
-    description = describe(event, EventDetails(record.stream, record.actor, _MAX_LINE_CHARS))
+    values = {
+        name: codec_metadata.remove(getattr(event, name)) for name in vars(event).keys() & _VALUE_FIELDS
+    }
+    details = EventDetails(record.stream, record.actor, _MAX_LINE_CHARS, workflow=workflow)
+    description = describe(event.model_copy(update=values), details)
     return f"at version {record.version}: {description.sentence(_MAX_LINE_CHARS)}"
 
 

@@ -4,6 +4,7 @@ A report is built from the events. It is plain JSON, so that a language model ca
 """
 
 from collections import defaultdict
+from itertools import islice
 from typing import Any
 
 from typing_extensions import TypedDict
@@ -25,20 +26,21 @@ from orchestrator.events.descriptions import (
 from orchestrator.events.envelope import Record
 from orchestrator.events.snapshots import RunSnapshot
 from orchestrator.events.types import Failure, Payload
+from orchestrator.history.log_reader import records_of_state
+from orchestrator.history.task_names import workflow_of
 from orchestrator.queries.escalations import UNDECIDED
 from orchestrator.queries.run_status import RunStatus
 from orchestrator.queries.saga_plans import Plans
 from orchestrator.rules.checkpoints import checkpoints_in
 from orchestrator.rules.escalations import allowed_resolutions
 from orchestrator.rules.state import RunState, StepState, TaskState
-from orchestrator.store import log
+from orchestrator.saga import codec_metadata
 from orchestrator.store.connection import Connection
 from orchestrator.text import capitalize_first, via
 
 # A report stays small whatever the run's size: lists keep their latest entries, and values are cut.
 _MAX_ENTRIES = 50
 _MAX_VALUE_CHARS = 500
-_PAGE = 10_000
 
 
 class Ruling(TypedDict):
@@ -70,14 +72,15 @@ class Attempt(TypedDict):
 
 
 class StandingEffect(TypedDict):
-    """A `StandingEffect` is a step whose effects may not have been undone.
+    """A `StandingEffect` is a step, or one call of a step, whose effects may not have been undone.
 
-    `result` and the values of `checkpoints` are JSON text, which is cut if it is long.
+    A call's `arguments`, `result` and the values of `checkpoints` are JSON text, which is cut if it is long.
     """
 
     step: str
     status: str
     tasks: int
+    arguments: str | None
     result: str | None
     checkpoints: dict[str, str]
     children: list[str]
@@ -87,7 +90,9 @@ class Report(TypedDict):
     """A `Report` gives an operator what is needed to resolve a failure that the engine has escalated.
 
     `failed` says what failed: `step`, `compensation`, `preparation` (of a step), `fallback`, `hook`,
-    `decision` (such as a vote), or `run` for a run's timeout. `actions` are what the operator may do.
+    `workflow` (its own function), `decision` (such as a vote), or `run` for a run's timeout. For a call of a
+    step, `step` is a name such as "charge#2", and `arguments` is JSON text. `actions` are what the operator
+    may do.
     """
 
     run_id: str | None
@@ -98,6 +103,7 @@ class Report(TypedDict):
     failed: str
     step: str | None
     item: str | None
+    arguments: str | None
     error: dict[str, Any]
     why: str
     decided: list[Ruling]
@@ -114,34 +120,39 @@ class ReportBuilder:
         self._tried: dict[int, list[Attempt]] = defaultdict(list)
         self._claims: dict[int, tuple[events.TaskClaimed, str]] = {}
         stream: Stream | None = None
-        while records := log.of_stream(connection, stream_id, stream.state.version if stream else 0, _PAGE):
-            for record in records:
-                stream = apply_record(plans.lookup_with_connection(connection), stream, record)
-                self.state: RunState = stream.state
-                # These events are the most numerous or the largest, and the report needs none of them.
-                if record.type not in ("TaskEnqueued", "TaskCompleted", "ItemsListed"):
-                    self._add_event(decode(record), record)
-        effects = (_effect_not_undone(name, step) for name, step in self.state.steps.items())
-        self._not_undone = list(filter(None, effects))
+        for record in records_of_state(connection, stream_id):
+            stream = apply_record(plans.lookup_with_connection(connection), stream, record)
+            self.state: RunState = stream.state
+            # These events are the most numerous or the largest, and the report needs none of them.
+            if record.type not in ("TaskEnqueued", "StepCalled", "TaskCompleted", "ItemsListed"):
+                self._add_event(decode(record), record)
+        workflow = workflow_of(self.state.graph.plan)
+        effects = (
+            _effect_not_undone(name, step, is_workflow=name == workflow)
+            for name, step in reversed(self.state.steps.items())
+        )
+        self._not_undone = list(islice(filter(None, effects), _MAX_ENTRIES))[::-1]
 
     def report(self, escalation: int) -> Report:
         """Returns the report of the open escalation whose `TaskEscalated` event has this version."""
         state = self.state
         task, why = state.escalations[escalation]
+        is_workflow = task.role == "do" and task.node.name == workflow_of(state.graph.plan)
         return Report(
             run_id=state.id,
             saga=state.graph.plan.saga,
             parent=state.lineage.parent if state.lineage else None,
             labels=dict(state.labels),
             input=_short(state.input),
-            failed=ROLE_NOUNS[task.role],
+            failed="workflow" if is_workflow else ROLE_NOUNS[task.role],
             step=task.node.name or None,
             item=None if task.index is None else _short(state.item_of(task)),
+            arguments=_arguments(task),
             error=task.error.model_dump() if task.error else {},
             why=ESCALATION_REASONS[why],
             decided=self._decided[-_MAX_ENTRIES:],
             tried=self._tried[task.id][-_MAX_ENTRIES:],
-            not_undone=self._not_undone[-_MAX_ENTRIES:],
+            not_undone=list(self._not_undone),
             actions=list(allowed_resolutions(state, task)),
         )
 
@@ -163,20 +174,24 @@ class ReportBuilder:
             self._add_ruling(record, event, None if is_cancel else self._state_error())
         elif isinstance(event, events.EscalationResolved | events.TaskEscalated):
             self._add_ruling(record, event)
+        elif isinstance(event, events.RunContinued):
+            self._decided, self._tried, self._claims = [], defaultdict(list), {}
         elif isinstance(event, RunSnapshot):
             self._add_ruling(record, event, self._state_error())
 
     def _state_error(self) -> str:
         state = self.state
         cause = str(state.error) if state.error else ""
-        return f"Step {state.error_step!r} failed with {cause}" if state.error_step else cause
+        noun = "Workflow" if state.error_step == workflow_of(state.graph.plan) else "Step"
+        return f"{noun} {state.error_step!r} failed with {cause}" if state.error_step else cause
 
     def _add_ruling(self, record: Record, event: Payload, reason: str | None = None) -> None:
         """Adds an event, such as an undo, to the report's list of choices made before the escalation.
 
         If `reason` is given, it replaces the event's own reason.
         """
-        description = describe(event, EventDetails(record.stream, record.actor))
+        workflow = workflow_of(self.state.graph.plan)
+        description = describe(event, EventDetails(record.stream, record.actor, workflow=workflow))
         self._decided.append(
             Ruling(
                 at=to_datetime(record.at_us).isoformat(),
@@ -218,6 +233,7 @@ def decision_report(state: DecisionState, remarks: list[Remark], run: RunStatus 
         failed="decision",
         step=state.opening.step,
         item=None,
+        arguments=None,
         error={"type": UNDECIDED, "message": state.why, "traceback": None},
         why=f"The {state.name} has ended without an outcome.",
         decided=rulings[-_MAX_ENTRIES:],
@@ -227,7 +243,7 @@ def decision_report(state: DecisionState, remarks: list[Remark], run: RunStatus 
     )
 
 
-def _effect_not_undone(name: str, step: StepState) -> StandingEffect | None:
+def _effect_not_undone(name: str, step: StepState, *, is_workflow: bool) -> StandingEffect | None:
     tasks = [task for task in step.tasks if _may_have_effect(task)]
     if not tasks:
         return None
@@ -235,10 +251,11 @@ def _effect_not_undone(name: str, step: StepState) -> StandingEffect | None:
     calls = (tasks[0].calls or {}) if step.items is None else {}
     children = (child for task in tasks if task.started for child in task.started.children)
     results = tasks[0].result if step.items is None else [task.result for task in tasks[:_MAX_VALUE_CHARS]]
-    return StandingEffect(
+    effect = StandingEffect(
         step=name,
         status="completed" if done else "unfinished",
         tasks=len(tasks),
+        arguments=_arguments(tasks[0]),
         result=_short(results) if done else None,
         checkpoints={
             key: _short(value) for key, value in list(checkpoints_in(calls).items())[-_MAX_ENTRIES:]
@@ -247,15 +264,22 @@ def _effect_not_undone(name: str, step: StepState) -> StandingEffect | None:
             -_MAX_ENTRIES:
         ],
     )
+    # A workflow's function has effects only through what it records, and its calls are listed by themselves.
+    return None if is_workflow and not (effect["checkpoints"] or effect["children"]) else effect
+
+
+def _arguments(task: TaskState) -> str | None:
+    call = task.step_call
+    return _short(call.arguments) if call and call.arguments else None
 
 
 def _may_have_effect(task: TaskState) -> bool:
-    """Returns whether the task's effect may remain. A step without a compensation is never undone."""
+    """Returns whether the task's effect may remain. It does if it is committed or has no compensation."""
     pending_undo = task.pending_undo
-    if pending_undo is None or "undo" not in task.node.actions:
+    if pending_undo is None or pending_undo.is_final or "undo" not in task.node.actions:
         return task.starts > 0 or task.phase == "completed"
     return not pending_undo.is_done or pending_undo.waived
 
 
 def _short(value: Any) -> str:
-    return short_json(value, _MAX_VALUE_CHARS)
+    return short_json(codec_metadata.remove(value), _MAX_VALUE_CHARS)

@@ -1,7 +1,7 @@
 """This module explains a run: the causes of its status, what it is waiting for, and where its time went."""
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
@@ -11,15 +11,16 @@ from typing import Any, NamedTuple
 from orchestrator.durations import in_words, micros, to_datetime
 from orchestrator.events import types
 from orchestrator.events.decoding import decode
-from orchestrator.events.descriptions import EventDetails, describe, task_name
+from orchestrator.events.descriptions import EventDetails, describe
 from orchestrator.events.envelope import BREAKER_PREFIX, RUN_PREFIX, WORKER_PREFIX, Record
 from orchestrator.events.types import Payload
 from orchestrator.history.log_reader import LogReader
 from orchestrator.history.replay import Point, records_until, replay_events
+from orchestrator.history.task_names import name_of, workflow_of
 from orchestrator.history.time_breakdown import Span, Timeline
 from orchestrator.history.wait_reasons import waiting_reasons
 from orchestrator.queries.run_status import format_time
-from orchestrator.rules.state import DEADLINE_TASK, ChildState, RunState, Status
+from orchestrator.rules.state import DEADLINE_TASK, CallState, ChildState, RunState, Status, TaskState
 from orchestrator.rules.undo import is_being_undone
 from orchestrator.store import log_scans
 from orchestrator.store.connection import Connection
@@ -32,7 +33,9 @@ _MAX_INCIDENTS = 8
 _MAX_NAMED = 12
 _MAX_SIGNALS = 3
 # Every other event of a whole run gets a sentence in the explanation.
-_NOT_MILESTONES = "RunReleased", "RunSnapshot"
+_NOT_MILESTONES = "RunReleased", "RunSnapshot", "SignalKept"
+# Of these events, which may come any number of times, only the latest does.
+_REPEATED_MILESTONES = "RunContinued", "InputReplaced"
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +60,10 @@ class Explanation:
 
     `spans` is the number of periods that the run's tasks spent in some state, and `timeline` has up to 200 of
     them in order of time. Failures are kept first, then the critical path, then the longest periods.
-    `seconds` sums the periods of the `critical_path` by state, such as queued or running.
+    `seconds` sums the periods of the `critical_path` by state, such as queued or running. Where a function
+    waits for a step that it has called, the path goes through that step.
+
+    If the run has continued as new, the failures and the periods are those since it last did so.
     """
 
     run_id: str
@@ -193,7 +199,8 @@ def _incident_causes(database: Database, state: RunState, incident: _Incident) -
     The first describes the problem. A second describes any circuit breaker or worker that lies behind it.
     """
     record, event, claim = incident
-    yield _described(record, event, claim=claim.event if claim else None)
+    workflow = workflow_of(state.graph.plan)
+    yield _described(record, event, claim=claim.event if claim else None, workflow=workflow)
     if isinstance(event, types.TaskFailed) and event.fault == "breaker":
         if breaker := state.tasks[event.task].action.breaker:
             yield from database.read(partial(_breaker_opening, breaker.name, record.at_us))
@@ -235,13 +242,20 @@ class _CauseChain:
     """A `_CauseChain` picks out the events that explain a run's status, as the run is replayed."""
 
     def __init__(self) -> None:
+        # The events of the run as a whole, and how many of each type there have been.
+        self._milestones: list[tuple[Record, Payload]] = []
+        self._counts = Counter[str]()
+        self._signals: deque[Cause] = deque(maxlen=_MAX_SIGNALS)
+        self._forget_tasks()
+
+    def _forget_tasks(self) -> None:
         self._incidents: dict[int, list[_Incident]] = defaultdict(list)
         self._claims: dict[int, _RecordedClaim] = {}
-        # The events of the run as a whole, and the steps and children that were undone after each of them.
-        self._milestones: list[tuple[Record, Payload]] = []
+        # By a task's id: the tasks that led to its latest failure, such as a step that it had called.
+        self._behind: dict[int, list[int]] = {}
+        # The steps and children that were undone after each event of the run as a whole.
         self._undone: dict[tuple[int, str], Counter[str]] = defaultdict(Counter)
         self._undone_at: dict[tuple[int, str], Record] = {}
-        self._signals: deque[Cause] = deque(maxlen=_MAX_SIGNALS)
         # The event that ruled out an undo. It is a cause only if a failure was escalated for that reason.
         self._pivot: Cause | None = None
         self._is_past_pivot = False
@@ -255,6 +269,11 @@ class _CauseChain:
         elif isinstance(event, types.SignalReceived):
             self._signals.append(_described(record, event))
         elif record.type not in _NOT_MILESTONES:
+            self._counts[record.type] += 1
+            if record.type in _REPEATED_MILESTONES:
+                self._milestones = [each for each in self._milestones if each[0].type != record.type]
+            if isinstance(event, types.RunContinued):
+                self._forget_tasks()
             self._milestones.append((record, event))
             if isinstance(event, types.UndoStarted) and event.task is not None:
                 self._responsible = {event.task: None, **self._responsible}
@@ -265,7 +284,9 @@ class _CauseChain:
         self, database: Database, state: RunState, child_causes: Callable[[str], list[Cause]]
     ) -> list[Cause]:
         """Returns the sentences that explain the run, from its current status back to how it began."""
-        own = [_milestone(state, record, event) for record, event in self._milestones]
+        own = [
+            _milestone(state, record, event, self._counts[record.type]) for record, event in self._milestones
+        ]
         own += [
             _cause(self._undone_at[key], _undone_sentence(key[1], undone))
             for key, undone in self._undone.items()
@@ -273,12 +294,13 @@ class _CauseChain:
         own += [*self._signals, *([self._pivot] if self._pivot and self._is_past_pivot else [])]
         links = [(each.version, [each]) for each in own]
         went_wrong = state.undoing or state.escalated or state.abandoned
-        tasks = [
-            task for task in (self._responsible if went_wrong else self._incidents) if task in self._incidents
-        ]
-        for number, task in enumerate(tasks[:_MAX_TASKS]):
+        suspects = self._with_tasks_behind(self._responsible) if went_wrong else self._incidents
+        tasks = [task for task in suspects if task in self._incidents]
+        # Only the first failure is followed into a child run.
+        first = self._with_tasks_behind(tasks[:1])
+        for task in tasks[:_MAX_TASKS]:
             links += self._causes_of_task(
-                database, state, self._incidents[task], child_causes if number == 0 else None
+                database, state, self._incidents[task], child_causes if task in first else None
             )
         chain = [each for _, found in sorted(links, key=lambda link: -link[0]) for each in found]
         if others := len(self._incidents) - len(tasks[:_MAX_TASKS]):
@@ -287,6 +309,16 @@ class _CauseChain:
         if state.ended_us is not None and chain[0].version == self._milestones[-1][0].version:
             return chain
         return [_cause(self._last, f"Run {state.id!r} is {state.status}."), *chain]
+
+    def _with_tasks_behind(self, tasks: Iterable[int]) -> dict[int, None]:
+        """Returns the tasks, each followed by the called steps whose failures led to its own."""
+        found: dict[int, None] = {}
+        pending = list(tasks)[::-1]
+        while pending:
+            if (task := pending.pop()) not in found:
+                found[task] = None
+                pending += self._behind.get(task, ())
+        return found
 
     def _add_task_event(self, record: Record, event: types.TaskEvent, state: RunState) -> None:
         task = state.tasks[event.task]
@@ -302,7 +334,12 @@ class _CauseChain:
             if event.status != "abandoned":
                 self._add_undone(record, "child run", event.child)
         elif _is_incident(event):
-            self._incidents[event.task].append(_Incident(record, event, self._claims.get(event.task)))
+            owner = task.of if task.role == "wait" and task.of else task
+            self._incidents[owner.id].append(_Incident(record, event, self._claims.get(event.task)))
+            if isinstance(event, types.TaskFailed):
+                self._behind[task.id] = [call.own.id for call in _failed_calls(task, event.wait)]
+                if task.role == "fallback" and task.of:
+                    self._behind[task.of.id] = [*self._behind.get(task.of.id, ()), task.id]
             self._is_past_pivot |= isinstance(event, types.TaskEscalated) and event.why == "pivot"
             if event.compensation or isinstance(
                 event, types.TaskEscalated | types.LateResult | types.LateEnding
@@ -339,19 +376,44 @@ class _CauseChain:
             yield incident.record.version, found
 
 
+def _failed_calls(task: TaskState, wait: str | None) -> list[CallState]:
+    """Returns the failed calls of steps that have made a task fail.
+
+    They are those of the call or wait `wait`. If the task's function has raised an error of its own instead,
+    it is the call that ended last, provided that it failed.
+    """
+    calls, outcomes = task.calls or {}, task.outcomes or {}
+    name = next(reversed(outcomes), None) if wait is None else wait
+    if name is None or name not in calls:
+        return []
+    started = [calls[name].value, *outcomes.get(name, calls[name]).members]
+    return [
+        each
+        for each in started
+        if type(each) is CallState and each.status == "compensated" and each.own.error
+    ]
+
+
 def _is_undone(child: ChildState) -> bool:
     return child.dropped or is_being_undone(child)
 
 
-def _milestone(state: RunState, record: Record, event: Payload) -> Cause:
-    """Returns the sentence that describes an event of the run as a whole, such as its start or its end."""
+def _milestone(state: RunState, record: Record, event: Payload, count: int) -> Cause:
+    """Returns the sentence that describes an event of the run as a whole, such as its start or its end.
+
+    `count` says how many events of that type the run has had.
+    """
     failed_task = None
     if isinstance(event, types.UndoStarted) and event.task is not None and event.task != DEADLINE_TASK:
-        task = state.tasks[event.task]
-        failed_task = task_name(task.node.name, task.role, task.index)
+        failed_task = name_of(state.graph.plan, state.tasks[event.task])
     age_s = max(record.at_us - state.created_us, 0) / 1e6
     timeout_s = state.graph.plan.timeout
-    return _described(record, event, failed_task=failed_task, run_timeout_s=timeout_s, run_age_s=age_s)
+    suffix = (
+        f" That has happened {count:,} times." if count > 1 and record.type in _REPEATED_MILESTONES else ""
+    )
+    return _described(
+        record, event, suffix, failed_task=failed_task, run_timeout_s=timeout_s, run_age_s=age_s
+    )
 
 
 def _undone_sentence(noun: str, undone: Counter[str]) -> str:

@@ -5,6 +5,8 @@ from contextlib import closing, contextmanager
 from functools import partial
 from typing import NamedTuple
 
+from sqlalchemy import bindparam, select
+
 from orchestrator.events.decoding import Unreadable, decode
 from orchestrator.events.envelope import Record
 from orchestrator.events.hash_chain import BrokenChain, checked
@@ -14,6 +16,12 @@ from orchestrator.store import log, log_gaps, log_scans
 from orchestrator.store.archive_and_artifacts import Folders, Storage
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import Database
+from orchestrator.store.statement_builders import Statement, indexed
+from orchestrator.store.tables import RUNS
+
+_CONTINUED = Statement(
+    indexed(select(RUNS.c.continued), RUNS, "by_stream").where(RUNS.c.stream == bindparam("stream"))
+)
 
 
 class LogReader(NamedTuple):
@@ -64,6 +72,17 @@ class LogReader(NamedTuple):
         with closing(self.database.clone()) as database:
             # The storage is created again, because another process may have chosen another folder.
             yield LogReader(database, self.plans, Storage(self.database, folders or self.storage.folders))
+
+
+def records_of_state(connection: Connection, stream: str) -> Iterator[Record]:
+    """Yields the events that give a run's present state, as a worker reads them.
+
+    If the run has continued as new, that leaves out most of its history, but not its first event.
+    """
+    version = next((version for (version,) in connection.rows(_CONTINUED, stream=stream)), None)
+    if version:
+        yield from log.of_stream(connection, stream, limit=1)
+    yield from log_scans.of_stream(connection, stream, version - 1 if version else 0)
 
 
 class RunFollower:

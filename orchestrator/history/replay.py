@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import chain, takewhile
 from typing import Any, NamedTuple
 
 from orchestrator.durations import to_datetime
@@ -11,13 +11,15 @@ from orchestrator.engine.run_stream import Stream, apply_record, replay_records
 from orchestrator.errors import NotFound
 from orchestrator.events.decoding import decode
 from orchestrator.events.envelope import RUN_PREFIX, Event, Record, to_event
-from orchestrator.events.types import Failure, Payload, Role, TaskEvent
-from orchestrator.history.log_reader import LogReader
+from orchestrator.events.types import Failure, Payload, Role, RunContinued, TaskEvent
+from orchestrator.history.log_reader import LogReader, records_of_state
 from orchestrator.queries import delegated_claims
+from orchestrator.queries.run_search import no_such_run
 from orchestrator.queries.run_status import RunStatus
-from orchestrator.queries.saga_plans import Graphs
+from orchestrator.queries.saga_plans import Graphs, Plans
 from orchestrator.rules.seeds_and_hashes import same_value
 from orchestrator.rules.state import RunState, TaskState
+from orchestrator.store.connection import Connection
 
 
 class Point(NamedTuple):
@@ -77,6 +79,14 @@ def status_at(reader: LogReader, stream: str, point: Point) -> RunStatus:
     return found
 
 
+def current_state(connection: Connection, plans: Plans, stream: str) -> RunState:
+    """Returns a new copy of a run's state. Raises `NotFound` if the run does not exist."""
+    records = records_of_state(connection, stream)
+    if (first := next(records, None)) is None:
+        raise no_such_run(stream)
+    return replay_records(plans.lookup_with_connection(connection), chain([first], records)).state
+
+
 def difference(reader: LogReader, stream: str, first: Point, second: Point) -> list[Change]:
     """Returns the changes to a run and its tasks between two points in the run's history."""
     history = reader.history(stream)
@@ -131,6 +141,10 @@ def _frames(graphs: Graphs, history: list[Record], skipped: int) -> Iterator[Fra
             task = state.tasks[event.task]
             now |= {each.id: _visible_task(each) for each in (task, task.of) if each}
         changes = [change for key, visible in now.items() for change in _changes(seen.get(key), visible)]
+        if isinstance(event, RunContinued):
+            # The run has forgotten its tasks.
+            changes += [change for key in seen if key is not None for change in _changes(seen[key], None)]
+            seen.clear()
         seen |= now
         if record.version > skipped:
             yield Frame(to_event(record, event), changes)

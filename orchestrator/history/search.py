@@ -18,6 +18,7 @@ from orchestrator.events.decoding import decode
 from orchestrator.events.envelope import WORKER_PREFIX, Event, Record, to_event
 from orchestrator.events.types import Emitted, Payload
 from orchestrator.history.log_reader import LogReader
+from orchestrator.history.task_names import step_of
 from orchestrator.limits import MAX_POSITION
 from orchestrator.queries import runs
 from orchestrator.queries.token_restriction import TokenRestriction, readable_streams
@@ -48,7 +49,8 @@ _ALL = Query(Record, _BETWEEN_POSITIONS)
 class EventFilter:
     """An `EventFilter` says which events a search returns.
 
-    `restriction` limits the search to what the caller's access token may read.
+    A step's name also finds the events of all its calls, such as "charge#2". `restriction` limits the search
+    to what the caller's access token may read.
     """
 
     types: list[str] | None = None
@@ -66,6 +68,7 @@ class EventFilter:
         run.
         """
         kind, fields = payload.type if type(payload) is Emitted else record.type, payload.__dict__
+        step = fields.get("step")
         stream_worker = (
             record.stream.removeprefix(WORKER_PREFIX) if record.stream.startswith(WORKER_PREFIX) else None
         )
@@ -73,7 +76,7 @@ class EventFilter:
             (self.types is None or kind in self.types)
             and self.worker
             in (None, record.actor, stream_worker or record.actor, fields.get("worker"), fields.get("victim"))
-            and self.step in (None, fields.get("step"))
+            and (self.step in (None, step) or (isinstance(step, str) and self.step == step_of(step)))
             and (self.since_us is None or record.at_us >= self.since_us)
             and (self.until_us is None or record.at_us <= self.until_us)
         )
@@ -189,7 +192,8 @@ def _conditions(wanted: EventFilter) -> Iterator[ColumnElement[bool]]:
             _data_contains(wanted.worker),
         )
     if wanted.step is not None:
-        yield _data_contains(wanted.step)
+        calls = to_json(f"{wanted.step}#").decode().removesuffix('"')
+        yield _data_contains(wanted.step) | EVENTS.c.data.contains(calls, autoescape=True)
     if wanted.since_us is not None:
         yield EVENTS.c.at_us >= wanted.since_us
     if wanted.until_us is not None:

@@ -12,14 +12,18 @@ from orchestrator.events import types as events
 from orchestrator.events.descriptions import span_outcome
 from orchestrator.events.envelope import Record
 from orchestrator.events.types import Payload, Role
-from orchestrator.rules.state import RunState, TaskState
+from orchestrator.limits import MAX_COUNT
+from orchestrator.rules.state import CallState, RunState, TaskState
 from orchestrator.text import via
 
 SpanKind = Literal["queued", "running", "delayed", "waiting", "escalated"]
 
 MAX_SPANS = 200
-# Among the items of one step, only this many spans of each kind are shown.
+# Among the items of one step, only this many spans of each kind are shown. The same goes for its calls, if
+# the run has too many spans to show them all.
 _MAX_ITEM_SPANS = 3
+# The critical path follows steps that call steps to this depth.
+_MAX_CALL_DEPTH = 32
 _SPAN_KINDS: dict[str, SpanKind] = {
     "ready": "queued",
     "running": "running",
@@ -53,7 +57,7 @@ class Span:
 class TaskInterval(NamedTuple):
     """A `TaskInterval` is a period that one task spent in one state. It is the internal form of a `Span`.
 
-    `version` is the version of the event that began the period.
+    `version` is the version of the event that began the period, and `end_version` of the one that ended it.
     """
 
     start_us: int
@@ -65,6 +69,7 @@ class TaskInterval(NamedTuple):
     end_us: int = 0
     outcome: str | None = None
     via: str | None = None
+    end_version: int = MAX_COUNT
 
     @property
     def has_failed(self) -> bool:
@@ -76,13 +81,21 @@ class TaskInterval(NamedTuple):
 
 
 class Timeline:
-    """A `Timeline` collects the periods that a run's tasks spent in each state, as the run is replayed."""
+    """A `Timeline` collects the periods that a run's tasks spent in each state, as the run is replayed.
+
+    It begins again whenever the run continues as new.
+    """
 
     def __init__(self) -> None:
-        self._open: dict[int, TaskInterval] = {}
-        self._closed: dict[int, list[TaskInterval]] = defaultdict(list)
         # The task that each event belongs to. An event of no task repeats the entry before it.
         self._task_by_version: list[int | None] = [None]
+        self._forget_tasks()
+
+    def _forget_tasks(self) -> None:
+        self._open: dict[int, TaskInterval] = {}
+        self._closed: dict[int, list[TaskInterval]] = defaultdict(list)
+        # By a task's id: the tasks that ended while its function may have been waiting for them.
+        self._awaited: dict[int, list[int]] = defaultdict(list)
         # For each task, the task whose event caused it to be enqueued.
         self._predecessors: dict[int, int | None] = {}
         # The task whose event caused the run to end.
@@ -94,6 +107,8 @@ class Timeline:
         cause = self._task_by_version[min(record.cause or 0, len(self._task_by_version) - 1)]
         if isinstance(event, events.RunEnded):
             self._final_task = cause
+        elif isinstance(event, events.RunContinued):
+            self._forget_tasks()
         if not isinstance(event, events.TaskEvent) or event.role == "deadline":
             return
         if isinstance(event, events.TaskEnqueued):
@@ -103,9 +118,13 @@ class Timeline:
         if previous and previous.kind != kind:
             if record.at_us > previous.start_us or previous.kind == "running":
                 self._closed[task.id].append(
-                    previous._replace(end_us=record.at_us, outcome=span_outcome(event))
+                    previous._replace(
+                        end_us=record.at_us, end_version=record.version, outcome=span_outcome(event)
+                    )
                 )
             del self._open[task.id]
+            if kind is None and task.phase != "cancelled" and (caller := _waiting_caller(task)):
+                self._awaited[caller.id].append(task.id)
         if kind and task.id not in self._open:
             worker = task.owner if kind == "running" else None
             self._open[task.id] = TaskInterval(
@@ -131,9 +150,10 @@ class Timeline:
 
         by_step: dict[object, list[TaskInterval]] = defaultdict(list)
         for each in intervals:
-            is_one_of_many = each.task.index is not None and each.version not in critical
+            is_surplus_call = each.task.step_call is not None and len(intervals) > MAX_SPANS
+            is_one_of_many = (each.task.index is not None or is_surplus_call) and each.version not in critical
             by_step[
-                (each.task.node.name, each.task.role, each.kind) if is_one_of_many else each.version
+                (each.task.node.plan.name, each.task.role, each.kind) if is_one_of_many else each.version
             ].append(each)
         candidates = [
             each for alike in by_step.values() for each in nlargest(_MAX_ITEM_SPANS, alike, key=importance)
@@ -169,13 +189,64 @@ class Timeline:
         """
         still_open = (task.id for task in state.open.values() if task.role != "hook")
         task = self._final_task if state.ended_us is not None else next(still_open, self._task_by_version[-1])
+        awaited = {caller: list(tasks) for caller, tasks in self._awaited.items()}
+        # Among open tasks, the path prefers a call to a wait, and then the one that has been open longest.
+        for each in sorted(state.open.values(), key=lambda each: (each.role != "wait", -each.id)):
+            if caller := _waiting_caller(each):
+                awaited.setdefault(caller.id, []).append(each.id)
         path: list[TaskInterval] = []
         while task is not None:
-            for each in reversed(by_task.get(task, ())):
-                if not path or each.version < path[-1].version:
-                    path.append(each._replace(end_us=min(each.end_us, path[-1].start_us)) if path else each)
+            own = by_task.get(task, [])
+            if path:
+                own = [_until(each, path[-1]) for each in own if each.version < path[-1].version]
+            path += reversed(_through_calls(own, by_task, awaited, _MAX_CALL_DEPTH))
             task = self._predecessors.get(task)
         return path[::-1]
+
+
+def _waiting_caller(task: TaskState) -> TaskState | None:
+    """Returns the task whose function has begun this call or concurrent wait, if it may be waiting for it."""
+    call = task.step_call
+    caller = task.of if task.role == "wait" else call.task if call else None
+    if caller is None or (wait := caller.wait) is None or wait.kind == "outcomes":
+        return caller
+    return caller if any(type(each) is CallState for each in wait.members) else None
+
+
+def _through_calls(
+    own: list[TaskInterval], by_task: dict[int, list[TaskInterval]], awaited: dict[int, list[int]], depth: int
+) -> list[TaskInterval]:
+    """Returns one task's periods, with those of its calls and concurrent waits in place of its wait for them.
+
+    Of the calls that overlap, it takes the one that ended last. `awaited` has them in the order of their end.
+    """
+    if not (own and depth and own[0].task.id in awaited):
+        return own
+    inner: list[TaskInterval] = []
+    limit = own[-1].end_version
+    for task in reversed(awaited[own[0].task.id]):
+        if (periods := by_task.get(task)) and periods[-1].end_version <= limit:
+            inner += reversed(_through_calls(periods, by_task, awaited, depth - 1))
+            limit = periods[0].version
+    rest, merged = own[::-1], []
+    for period in reversed(inner):
+        while rest and rest[-1].end_version <= period.version:
+            merged.append(rest.pop())
+        if rest and rest[-1].start_us < period.start_us:
+            merged.append(_until(rest[-1], period))
+        merged.append(period)
+        while rest and rest[-1].end_version <= period.end_version:
+            rest.pop()
+        if rest:
+            rest[-1] = rest[-1]._replace(start_us=max(rest[-1].start_us, period.end_us))
+    # A caller's wait may be left with no time of its own.
+    return [each for each in merged + rest[::-1] if each.length_us or each.kind == "running"]
+
+
+def _until(period: TaskInterval, following: TaskInterval) -> TaskInterval:
+    """Returns the part of a period that comes before the start of another."""
+    end_us, end_version = min(period.end_us, following.start_us), min(period.end_version, following.version)
+    return period._replace(end_us=end_us, end_version=end_version)
 
 
 def _span(each: TaskInterval, critical: bool) -> Span:

@@ -4,11 +4,14 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from heapq import nsmallest
 
+from orchestrator.coordination.entities.queries import queue_of
+from orchestrator.coordination.entities.writes import entity_of
 from orchestrator.durations import in_words
 from orchestrator.engine.projector import task_row
-from orchestrator.events.descriptions import task_name
-from orchestrator.events.envelope import RUN_PREFIX
-from orchestrator.queries import delegated_claims, queues, runs
+from orchestrator.events.descriptions import list_names
+from orchestrator.events.envelope import ENTITY_PREFIX, RUN_PREFIX
+from orchestrator.history.task_names import name_of
+from orchestrator.queries import delegated_claims, non_run_streams, queues, runs
 from orchestrator.queries.claim_blockers import ExternalBlockers
 from orchestrator.queries.projection_rows import TaskFields
 from orchestrator.queries.queue_snapshot import QueueSettings
@@ -17,14 +20,16 @@ from orchestrator.queries.saga_plans import Plans
 from orchestrator.queries.workers import WorkerDirectory
 from orchestrator.rules.escalations import allowed_resolutions
 from orchestrator.rules.lanes import read_lane, shorten
-from orchestrator.rules.state import ChildState, RunState, TaskState, WaitState
+from orchestrator.rules.state import CallState, ChildState, RunState, TaskState, WaitState
 from orchestrator.rules.tasks import indexed_key_of, lane_of
+from orchestrator.rules.undo import awaits_undo
 from orchestrator.store.connection import Connection
 from orchestrator.store.heartbeats import Heartbeat
 from orchestrator.text import capitalize_first, counted
 
 _MAX_LINES = 20
 _MAX_CHILDREN = 3
+_MAX_SIGNALS = 5
 # A running worker fires a timer well within this time after it is due.
 _OVERDUE_US = 2_000_000
 
@@ -41,10 +46,17 @@ def waiting_reasons(
     groups: dict[object, list[TaskState]] = defaultdict(list)
     # The task for the run's timeout can be escalated, but is never among the open tasks.
     for task in dict.fromkeys([*(task for task, _ in state.escalations.values()), *state.open.values()]):
-        groups[task.node.name, task.role, task.phase, search.group_key(task)].append(task)
+        # A concurrent wait is described as its function's own, which need not be mentioned again.
+        if not (task.wait and task.wait.kind == "outcomes" and not _open_calls(task, task.wait)):
+            step = task.node.plan.name, task.step_call is None
+            groups[step, task.role, task.phase, search.group_key(task)].append(task)
     for first, *others in list(groups.values())[:_MAX_LINES]:
-        more = f" The same goes for {len(others):,} more of its items." if others else ""
-        name = task_name(first.node.name, first.role, first.index)
+        noun = "waits" if first.role == "wait" else "calls" if first.step_call else "items"
+        more = f" The same goes for {len(others):,} more of its {noun}." if others else ""
+        if first.role != "wait":
+            name = name_of(state.graph.plan, first)
+        else:
+            name = name_of(state.graph.plan, first.of) if first.of else "the call of the entity"
         lines.append(f"{capitalize_first(name)} {search.describe_task(first)}.{more}")
     if len(groups) > _MAX_LINES:
         lines.append(f"{len(groups) - _MAX_LINES:,} more groups of tasks are open.")
@@ -91,7 +103,7 @@ class _BlockerSearch:
         if task.phase == "ready":
             return f"has been ready for {age}, and waits for {self._why_not_claimed(task)}"
         delay = "its next attempt" if task.attempts else "the end of its delay"
-        what = self._awaited(task.wait) if task.wait else delay
+        what = self._awaited(task, task.wait) if task.wait else delay
         if task.due_us is None:
             return f"has waited {age} for {what}, with no timeout"
         why = "but that transaction is in the way" if self._is_locked else "so no worker is running"
@@ -105,7 +117,10 @@ class _BlockerSearch:
         """
         state = self._state
         yield from self._directory.describe_blocked_loops(self._workers.values())
-        if state.ended_us is None and state.gated:
+        if state.ended_us is None and state.gated and (entity := entity_of(state)):
+            if not state.open:
+                yield self._describe_queue(entity)
+        elif state.ended_us is None and state.gated:
             yield (
                 "It waits for its turn in its parent's undo."
                 if state.undoing
@@ -113,6 +128,15 @@ class _BlockerSearch:
             )
         elif state.ended_us is None and state.awaited_children and len(state.open) == state.open_hooks:
             yield f"It waits for {self._children([child.id for child in state.awaited_children])}."
+
+    def _describe_queue(self, entity: str) -> str:
+        """Says which call of its entity a run has to wait for."""
+        queue = queue_of(non_run_streams.head(self._connection, entity))
+        text = f"It waits for its turn at entity {entity.removeprefix(ENTITY_PREFIX)!r}"
+        if queue.current in (None, self._state.id):
+            return f"{text}, which the next worker that runs will give it."
+        queued = counted(queue.waiting, "call")
+        return f"{text}, which is busy with run {self._run(queue.current)} and has {queued} queued."
 
     def _describe_claim(self, task: TaskState) -> str:
         holder = self._directory.owner(shorten(task.owner or ""))
@@ -150,16 +174,34 @@ class _BlockerSearch:
         most = self._queues[task.action.queue].settings.per_key
         return bool(most and task.key and self._taken[task.action.queue, indexed_key_of(task)] >= most)
 
-    def _awaited(self, wait: WaitState) -> str:
-        if children := [
-            each.id for each in wait.members if type(each) is ChildState and each in wait.pending
-        ]:
-            return self._children(children)
+    def _awaited(self, task: TaskState, wait: WaitState) -> str:
+        if wait.kind == "sleep":
+            return f"the end of sleep {wait.name!r}"
         if wait.kind == "fact":
             return f"fact {wait.topic!r} to pass version {wait.after_version}"
         if wait.kind == "decision":
             return f"the outcome of decision {wait.topic!r}"
-        return f"signal {wait.signals[0]!r}" if wait.signals else f"the end of sleep {wait.name!r}"
+        if wait.kind == "entity":
+            return f"its call of an entity, run {self._run(wait.topic)}"
+        if wait.kind == "undo":
+            left = (each for each in wait.members if awaits_undo(each))
+            names = [each.own.node.name if type(each) is CallState else each.name for each in left]
+            return f"a scope to undo {list_names(names)}"
+        sources = [f"signal {name!r}" for name in wait.signals[:_MAX_SIGNALS]]
+        if (more := len(wait.signals) - _MAX_SIGNALS) > 0:
+            sources.append(counted(more, "other signal"))
+        if calls := _open_calls(task, wait):
+            sources.append(f"{'step' if len(calls) == 1 else 'steps'} {list_names(calls)}")
+        if children := [
+            each.id for each in wait.members if type(each) is ChildState and each in wait.pending
+        ]:
+            sources.append(self._children(children))
+        return (" and " if wait.kind == "gather" else " or ").join(sources)
+
+    def _run(self, run_id: str | None) -> str:
+        """Names another run, with what it is waiting for."""
+        found = runs.of_streams(self._connection, self._plans, [f"{RUN_PREFIX}{run_id}"])
+        return _child(found[0]) if found else repr(run_id)
 
     def _children(self, ids: list[str]) -> str:
         """Names a few of the child runs, escalated ones first, each with what it is waiting for."""
@@ -170,6 +212,16 @@ class _BlockerSearch:
         found = {status.id: status for status in runs.of_streams(self._connection, self._plans, worst)}
         named = ", ".join(_child(found[stream.removeprefix(RUN_PREFIX)]) for stream in worst)
         return f"child run {named}" if len(ids) == 1 else f"{len(ids):,} child runs, such as {named}"
+
+
+def _open_calls(task: TaskState, wait: WaitState) -> list[str]:
+    """Returns the names of the calls of steps that a task's wait is for, and that have not ended."""
+    if wait.kind != "outcomes":
+        return [
+            each.own.node.name for each in wait.members if type(each) is CallState and each in wait.pending
+        ]
+    calls = (each.call for each in task.subtasks or () if each.call)
+    return [call.own.node.name for call in calls if not wait.needs or call.name in wait.needs]
 
 
 def _child(status: RunStatus) -> str:

@@ -17,26 +17,32 @@ from time import thread_time
 from typing import NamedTuple
 
 from pydantic_core import to_json
+from sqlalchemy import bindparam, null, select, update
 
 from orchestrator.clock import steady
+from orchestrator.coordination.entities.queries import queue_of
+from orchestrator.coordination.entities.writes import entity_of
 from orchestrator.durations import Duration, seconds
 from orchestrator.engine.projector import project_compaction
 from orchestrator.engine.run_stream import replay_records
 from orchestrator.errors import DefinitionError, InvalidInput, OrchestratorError
 from orchestrator.events.decoding import Unreadable, decode
-from orchestrator.events.envelope import ARCHIVE_STREAM, Record, new_record
+from orchestrator.events.envelope import ARCHIVE_STREAM, RUN_PREFIX, Record, new_record
 from orchestrator.events.hash_chain import checked
 from orchestrator.events.snapshots import ArchiveWritten, RunSnapshot
 from orchestrator.history.log_reader import LogReader
 from orchestrator.limits import MAX_POSITION, MAX_SNAPSHOT_BYTES
-from orchestrator.queries import delegated_claims, runs
+from orchestrator.queries import delegated_claims, non_run_streams, runs
 from orchestrator.queries.runs import EndedRun
 from orchestrator.rules import snapshots
+from orchestrator.rules.state import RunState
 from orchestrator.store import archive, log, log_scans, outbox, view_cursors
 from orchestrator.store import artifacts as store_artifacts
 from orchestrator.store.connection import Connection
 from orchestrator.store.content_store import MissingFile
 from orchestrator.store.database import Busy, retry_while_locked
+from orchestrator.store.statement_builders import Statement, among, constant, indexed
+from orchestrator.store.tables import EVENTS, RUNS
 
 logger = logging.getLogger("orchestrator")
 
@@ -58,6 +64,20 @@ _ACTOR = "compaction"
 # Two of the reasons in `Compaction.spared`.
 _DAMAGED = "its events are damaged, or from a newer release"
 _HAS_PARENT = "its parent is open, or not compacted"
+
+_parent = RUNS.alias("above")
+_continued_at = select(EVENTS.c.position).where(
+    _parent.c.stream == constant(RUN_PREFIX).concat(RUNS.c.parent),
+    EVENTS.c.stream == _parent.c.stream,
+    EVENTS.c.version == _parent.c.continued,
+)
+_FORGOTTEN = Statement(
+    indexed(select(RUNS.c.stream), RUNS, "by_stream").where(
+        among(RUNS.c.stream, "streams"), RUNS.c.origin < _continued_at.scalar_subquery()
+    )
+)
+# The event at which a run last continued as new may be among the first that are removed.
+_READ_FROM_START = Statement(update(RUNS).where(RUNS.c.stream == bindparam("of")).values(continued=null()))
 
 
 @dataclass(frozen=True, slots=True)
@@ -158,8 +178,10 @@ class Compactor:
                 for run in page
                 if run.ended_us <= (until_us if run.status == "completed" else failures_until_us)
             ]
-            self._spared[_HAS_PARENT] += sum(not run.is_final for run in old)
-            due = deque(run for run in old if run.is_final)
+            children = [run.stream for run in old if not run.is_final]
+            forgotten = database.read(partial(_forgotten_by_parent, streams=children)) if children else set()
+            self._spared[_HAS_PARENT] += len(children) - len(forgotten)
+            due = deque(run for run in old if run.is_final or run.stream in forgotten)
             while due and not self._stop.is_set():
                 self._compact_batch(due)
 
@@ -223,6 +245,8 @@ class Compactor:
             return SnapshottedRun(stream.id, stream.root, history, last, versions[1:] or [1], is_stored=True)
         if not snapshots.can_snapshot(stream.state):
             return "it has a hook or a child that is under way"
+        if self._has_turn_at_entity(stream.state):
+            return "its entity has yet to store its outcome"
         snapshot = snapshots.take_snapshot(stream.state, history[-1].at_us, stream.hash.hex(), "0" * 64)
         snapshot.via = delegated_claims.tokens_by_fence(stream.state, history)
         snapshot.artifacts = sorted({name for record in history for name in store_artifacts.named_by(record)})
@@ -234,6 +258,13 @@ class Compactor:
         return SnapshottedRun(
             stream.id, stream.root, history, snapshot, versions, has_owned=stream.state.has_owned
         )
+
+    def _has_turn_at_entity(self, state: RunState) -> bool:
+        """Returns whether an ended run is still its entity's current call. A snapshot lacks the new state."""
+        if not state.new_state or (entity := entity_of(state)) is None:
+            return False
+        head = self._log_reader.database.read(partial(non_run_streams.head, stream=entity))
+        return queue_of(head).current == state.id
 
     def _pause_for_writers(self, appended: int) -> None:
         """Pauses between batches if another process has written to the log, so as not to slow it down.
@@ -250,6 +281,11 @@ class Compactor:
             took_s = min(steady() - self._began[0], 2 * (thread_time() - self._began[1]))
             self._stop.wait(min(took_s * _PAUSE_FACTOR, _MAX_PAUSE_S))
         self._began = steady(), thread_time()
+
+
+def _forgotten_by_parent(connection: Connection, streams: list[str]) -> set[str]:
+    """Returns those of the child runs whose parents have continued as new since, and so cannot undo them."""
+    return {stream for (stream,) in connection.rows(_FORGOTTEN, streams=streams)}
 
 
 def store_snapshots(log_reader: LogReader, runs: list[SnapshottedRun]) -> list[SnapshottedRun]:
@@ -325,6 +361,7 @@ def _commit_snapshots(
     for run in unchanged:
         if len(ranges := run.removal_ranges()) > 1:
             log.remove(connection, run.stream, *ranges[0])
+            connection.send(_READ_FROM_START, of=run.stream)
     return unchanged
 
 

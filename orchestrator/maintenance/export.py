@@ -7,15 +7,13 @@ from typing import IO
 from orchestrator.durations import to_datetime
 from orchestrator.errors import StoreError
 from orchestrator.events import hash_chain
-from orchestrator.events.decoding import Unreadable, decode, misplaced
-from orchestrator.events.envelope import ARCHIVE_STREAM, PLAN_PREFIX, RUN_PREFIX, Record
+from orchestrator.events.decoding import Unreadable
+from orchestrator.events.envelope import ARCHIVE_STREAM, Record
 from orchestrator.events.export_lines import ascii_line, line_of
-from orchestrator.events.types import RunStarted
 from orchestrator.history.log_reader import LogReader
 from orchestrator.maintenance import export_file
-from orchestrator.queries import runs
-from orchestrator.queries.run_search import no_such_run
-from orchestrator.store import archive, log, log_scans, view_cursors
+from orchestrator.maintenance.related_streams import related_streams
+from orchestrator.store import archive, log_scans, view_cursors
 from orchestrator.store import artifacts as store_artifacts
 from orchestrator.store.connection import Connection
 from orchestrator.store.content_store import FileKind, MissingFile
@@ -37,7 +35,7 @@ class Export:
 class Exporter:
     """An exporter writes the event log to a binary file, for one call of `export`.
 
-    If `run` is given, only that run's tree (its root run and all descendants) is written. `replaces` says
+    If `run` is given, only that run and the streams related to it are written. `replaces` says
     that the output replaces an earlier export. A damaged log is then an error, so that a good export is not
     replaced by one that cannot be imported.
     """
@@ -114,18 +112,12 @@ class Exporter:
         return self._checksum
 
     def _run_tree(self, connection: Connection, run: str) -> Iterator[Record]:
-        """Returns the events of a run's root run and all its descendants, and of their sagas' plans.
+        """Returns the events of a run and of the streams that are related to it.
 
-        A run cannot be imported without its parent and children. Archived events are included, so that the
-        export does not depend on the archive.
+        A run cannot be imported without its parent and children, nor an open run without the entities that it
+        needs. Archived events are included, so that the export does not depend on the archive.
         """
-        first = log.of_stream(connection, RUN_PREFIX + run, limit=1)
-        if not first:
-            raise no_such_run(RUN_PREFIX + run)
-        if not isinstance(started := decode(first[0]), RunStarted):
-            raise misplaced(first[0])
-        plans_by_stream = runs.run_tree(connection, started.lineage.root if started.lineage else run)
-        streams = sorted({*plans_by_stream, *(PLAN_PREFIX + plan for plan in plans_by_stream.values())})
+        streams = sorted(related_streams(connection, self._log_reader.plans, run))
         with_archived = self._log_reader.storage.archive.with_archived
         return (
             record

@@ -32,11 +32,13 @@ from orchestrator.errors import OrchestratorError
 from orchestrator.events import decisions, envelope, facts_and_markers, hash_chain, types
 from orchestrator.events.decisions import DecisionOpening
 from orchestrator.events.decoding import decode, from_newer_release
+from orchestrator.events.entities import BurstStarted
 from orchestrator.events.envelope import Record
 from orchestrator.events.facts_and_markers import TriggerSet
 from orchestrator.events.snapshots import ArchiveWritten, RunSnapshot
 from orchestrator.events.types import Payload
 from orchestrator.limits import MAX_CHILD_DEPTH, MAX_COUNT, MAX_POSITION, MAX_PRIORITY, check_name
+from orchestrator.maintenance.entity_checks import EntityChecker
 from orchestrator.maintenance.export_file import BadExport, ExportedFile, ExportReader
 from orchestrator.maintenance.projection_check import rows_of_run
 from orchestrator.queries.saga_plans import Graphs
@@ -63,6 +65,8 @@ EVENT_NAME_PREFIXES = {
     envelope.MARKER_PREFIX: "Marker",
     envelope.TRIGGER_PREFIX: "Trigger",
     envelope.TOKEN_PREFIX: "Token",
+    envelope.ENTITY_PREFIX: "EntityCall",
+    envelope.DEBOUNCE_PREFIX: "BurstStarted",
 }
 _DOES_NOT_FOLLOW = "it does not follow from the events before it"
 # The positions that are in use are kept as bit masks, each of this many bits.
@@ -79,7 +83,7 @@ _TIME, _POSITION = (0, 2**57), (1, 2**47)
 # A child run adds its steps' priorities to its parent's priority.
 _MAX_TOTAL_PRIORITY = (MAX_CHILD_DEPTH + 2) * MAX_PRIORITY
 _RANGES: dict[str, tuple[float, float]] = {
-    **dict.fromkeys(("ended_us", "last_us", "stop_us", "aged_from_us"), _TIME),
+    **dict.fromkeys(("ended_us", "last_us", "stop_us", "aged_from_us", "deadline_us"), _TIME),
     # A token may expire as late as the year 9998.
     "expires_us": (0, to_us(datetime(9999, 1, 2, tzinfo=UTC))),
     **dict.fromkeys(("first", "last", "watermark"), _POSITION),
@@ -109,10 +113,16 @@ class ExportChecker:
         self._file_checker = _FileChecker(self._graph)
         # One bit for each position that an event has.
         self._positions = defaultdict[int, int](int)
-        # Each (root, parent, child) that only one of the parent and the child has recorded so far.
-        self._unmatched_children: set[tuple[str, str, str]] = set()
+        # Each (root, parent, child) that only one of the parent and the child has recorded so far, and
+        # whether that one is the child.
+        self._unmatched_children: dict[tuple[str, str, str], bool] = {}
         # The standalone tasks that auctions have awarded, and that the export has not shown yet.
         self._awarded_runs: set[str] = set()
+        # Each (root, run) whose snapshot may leave out the children from before the run continued as new.
+        self._may_omit_children: set[tuple[str, str]] = set()
+        # The latest run of each debounced key, until the export has shown it.
+        self._debounced_runs: set[str] = set()
+        self._entity_checker = EntityChecker()
 
     def run(self) -> None:
         """Checks the export, and raises `BadExport` with the first line that is invalid."""
@@ -133,10 +143,14 @@ class ExportChecker:
                 self._check_stream(stream, _decode_all(stream, self._track(items, previous_stream)))  # type: ignore[arg-type]
                 previous_stream = stream
         self._current = self._reader.line, None
-        for _, parent, child in self._unmatched_children:
-            raise ValueError(
-                f"run {parent!r} and its child {child!r} are not both in the export, or disagree"
-            )
+        for link, is_from_child in self._unmatched_children.items():
+            if not (is_from_child and link[:2] in self._may_omit_children):
+                raise ValueError(
+                    f"run {link[1]!r} and its child {link[2]!r} are not both in the export, or disagree"
+                )
+        for run in self._debounced_runs:
+            raise ValueError(f"a debounced start has begun the run {run!r}, which the export lacks")
+        self._entity_checker.finish()
         for run in self._awarded_runs:
             raise ValueError(f"an auction has given out the task {run!r}, which the export lacks")
         self._file_checker.finish()
@@ -168,6 +182,8 @@ class ExportChecker:
             self._awarded_runs.update([award.run] if award else ())
         elif stream.startswith(envelope.MARKER_PREFIX):
             _replay_marker(events)
+        elif stream.startswith(envelope.ENTITY_PREFIX):
+            self._entity_checker.check_entity(stream, events)
         else:
             self._check_register(events)
 
@@ -181,14 +197,32 @@ class ExportChecker:
                 self._file_checker.expect_archive_file(record, event)
         if isinstance(event, TriggerSet):
             self._graph(event.plan)
+        elif isinstance(event, BurstStarted):
+            self._debounced_runs.add(event.run)
         projector.register_row(record.stream, record.version, event, record.at_us)
 
     def _check_run(self, events: Decoded) -> None:
-        state = _replay_run(events, self._graph, self._file_checker.expect_compacted_run).state
+        # The state forgets its children when the run continues as new, so they are taken from the events.
+        children: set[str] = set()
+
+        def noting_children() -> Decoded:
+            for record, event in events:
+                if isinstance(event, types.ChildSpawned):
+                    children.add(event.child)
+                yield record, event
+
+        state = _replay_run(noting_children(), self._graph, self._file_checker.expect_compacted_run).state
         root = state.lineage.root if state.lineage else state.id
-        self._unmatched_children ^= {(root, state.id, child) for child in state.children}
+        links = {(root, state.id, child): False for child in children | state.children.keys()}
         if state.lineage:
-            self._unmatched_children ^= {(root, state.lineage.parent, state.id)}
+            links[root, state.lineage.parent, state.id] = True
+        for link, is_from_child in links.items():
+            if self._unmatched_children.pop(link, None) is None:
+                self._unmatched_children[link] = is_from_child
+        if state.snapshot_version and state.has_new_input and state.graph.plan.workflow:
+            self._may_omit_children.add((root, state.id))
+        self._debounced_runs.discard(state.id)
+        self._entity_checker.check_run(state)
         if len(state.tasks) == 1:
             self._awarded_runs.discard(state.id)
 
@@ -280,7 +314,9 @@ def _run_fingerprint(stream: Stream, last_hash: str) -> int:
 
     The hash is the same whether the run was replayed from its archived events or restored from its snapshot.
     """
-    rows = rows_of_run(stream.id, stream.origin, 0, replace(stream.state, compacted_version=0))
+    rows = rows_of_run(
+        stream.id, stream.origin, 0, replace(stream.state, compacted_version=0, readable_from=0)
+    )
     return hash((last_hash, *map(tuple, rows.values())))
 
 

@@ -15,6 +15,7 @@ from sqlalchemy import Table, bindparam, select
 
 from orchestrator.coordination.decisions.queries import replay
 from orchestrator.coordination.decisions.writes import decision_row
+from orchestrator.coordination.entities.queries import queue_of
 from orchestrator.coordination.markers import rules as marker_rules
 from orchestrator.engine import projector
 from orchestrator.engine.run_stream import replay_records
@@ -25,6 +26,7 @@ from orchestrator.events.envelope import Record
 from orchestrator.events.facts_and_markers import MarkerClaimed, MarkerExpired, MarkerReleased
 from orchestrator.events.hash_chain import BrokenChain, checked
 from orchestrator.limits import MAX_POSITION
+from orchestrator.queries.non_run_streams import head_of
 from orchestrator.queries.saga_plans import Plans
 from orchestrator.rules.entity_turns import is_due_to_queue
 from orchestrator.rules.state import RunState
@@ -104,7 +106,7 @@ class RowDeriver:
             return _derive_marker(stream, records)
         [last] = deque(records, maxlen=1)
         if stream.startswith(_REGISTER_PREFIXES):
-            is_busy = stream.startswith(envelope.ENTITY_PREFIX) and '"current":' in last.data
+            is_busy = stream.startswith(envelope.ENTITY_PREFIX) and bool(queue_of(head_of(last)).current)
             return ExpectedRows({REGISTERS: [_register_row(last)]}, last.version, stream, is_busy)
         if stream.startswith(envelope.PLAN_PREFIX) or stream == envelope.ARCHIVE_STREAM:
             return ExpectedRows({}, last.version, stream)

@@ -4,7 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from hashlib import sha256
 from typing import NamedTuple, cast
@@ -319,7 +319,7 @@ def _check_archived_run(graphs: Graphs, archived: list[Record], live: list[Recor
             raise BrokenChain(record, record.version, "is not as the archive has it")
         if record.version == last.version + 1 and record.type == "RunSnapshot":
             check(last, record)
-            before = rows_of_run(stream.id, 0, 0, stream.state)
+            before = rows_of_run(stream.id, 0, 0, replace(stream.state, readable_from=0))
             if rows_of_run(stream.id, 0, 0, apply_record(graphs, stream, record).state) != before:
                 raise BrokenChain(
                     record, record.version, "is a snapshot that differs from a replay of its run"

@@ -47,6 +47,10 @@ class Spans:
     def traceparent(self, state: RunState) -> str | None:
         return _header(self._parent(state))
 
+    def current(self) -> str | None:
+        """Returns the `traceparent` header of the span that the calling code is in."""
+        return _header(trace.set_span_in_context(trace.get_current_span(), Context()))
+
     @contextmanager
     def attempt(
         self, state: RunState, task: TaskState, attempt: int, worker: str, redactor: Redactor
@@ -92,7 +96,8 @@ class Spans:
         self, state: RunState, task: TaskState, attempt: int, worker: str, since_ns: int | None
     ) -> Span:
         own = {
-            "step": task.node.name,
+            "step": task.node.plan.name,
+            "call": task.node.name if task.step_call else None,
             "role": task.role,
             "item": task.index,
             "attempt": attempt,
@@ -100,7 +105,8 @@ class Spans:
         }
         attributes = _of_run(state.graph.plan.saga, state.id)
         attributes |= {f"orchestrator.{name}": value for name, value in own.items() if value is not None}
-        name = f"{'step' if task.role == 'do' else task.role} {task.node.name}"
+        noun = "workflow" if state.graph.plan.workflow and task.node.index == 0 else "step"
+        name = f"{noun if task.role == 'do' else task.role} {task.node.plan.name}"
         return self._tracer.start_span(
             name, self._parent(state), SpanKind.CONSUMER, attributes, start_time=since_ns
         )
