@@ -62,8 +62,8 @@ def open_runs(runtime: Runtime) -> list[Finding]:
             # A replay also fails on a value that cannot be decoded, so only a divergence would be news.
             if problem and not (text and problem.key == problem.text):
                 add(status.id, problem)
-    for stream, lane in runtime.read(lambda connection, _: runs.open_hooks(connection)):
-        if (code := read_lane(lane).code) and not runtime.registry.has(code):
+    for stream, code in _code_of_open_hooks(runtime):
+        if not runtime.registry.has(code):
             add(stream.removeprefix(RUN_PREFIX), Problem(text := f"it lacks {code}.", text))
     worst = sorted(groups.values(), key=lambda group: (not group[0].is_certain, -len(group[1])))
     found = [_finding(problem, list(ids)) for problem, ids in worst[:_MAX_FINDINGS]]
@@ -141,6 +141,16 @@ def _runs_to_check(runtime: Runtime) -> Iterator[tuple[RunStatus, Graph, RunStat
                 children = replace(_OPEN_RUNS, statuses=["completed"], parent=status.id)
                 searches.append((children, _children_to_undo(state) if state else None))
             yield status, graph, state
+
+
+def _code_of_open_hooks(runtime: Runtime) -> Iterator[tuple[str, CodeRef]]:
+    """Yields the functions of each unfinished hook and of the steps that it is calling, with its run."""
+    hooks = runtime.read(lambda connection, _: runs.open_hooks(connection))
+    for stream in dict.fromkeys(stream for stream, _ in hooks):
+        for task in runtime.database.read(partial(runs.failed_or_open_tasks, stream=stream)):
+            code = read_lane(task.lane).code if task.lane else None
+            if code and (task.role == "hook" or code.is_called):
+                yield stream, code
 
 
 def _children_to_undo(state: RunState) -> set[str]:

@@ -304,6 +304,21 @@ def test_the_command_names_a_step_that_was_renamed_before_its_call_ran(app, cli,
     assert "new.py:10. The record of one has a call of step 'pack' next, but this code has a call" in diverges
 
 
+def test_the_hook_of_an_ended_run_needs_the_step_that_it_is_calling(make_app):
+    def release(called):
+        saga = workflow(lambda ctx: None, name="shop")
+        saga.on_end(lambda ctx, status: called(ctx))
+        return saga
+
+    # With two steps of one name, the process has no step that it could take in the place of the missing one.
+    old, _twin = (step(lambda ctx: None, name="report", requires=["printer"]) for _ in range(2))
+    drained(make_app(), release(old))
+
+    assert problems(make_app(release(old))) == []
+    [found] = problems(make_app(release(notify)))
+    assert "it lacks step 'report'" in found.detail
+
+
 def test_a_checkpoint_that_no_longer_fits_its_type_is_found(make_app):
     def retyped(ctx, item):
         reserve(ctx, item)
