@@ -32,6 +32,7 @@ class CallStep(Command):
     key: str | None = None
     affinity: str | None = None
     pin: str | None = None
+    traceparent: str | None = None
 
 
 @decides(CallStep)
@@ -67,6 +68,7 @@ def _call(state: RunState, command: CallStep, now_us: int) -> list[Payload]:
         "key": command.key,
         "affinity": command.affinity,
         "pin": command.pin,
+        "trace": command.traceparent,
     }
     called = events.StepCalled.__pydantic_validator__.validate_python(fields)
     return [*checkpoints.answer_events(caller, command.fence, trace.answers), called]
@@ -99,7 +101,12 @@ def _on_called(state: RunState, event: events.StepCalled, at_us: int) -> TaskSta
     state.steps[event.step] = StepState([task], unclaimed=1)
     group = caller.started = caller.started or StartedGroup()
     task.call = CallState(
-        name=event.name, task=caller, level=group.min_level, own=task, arguments=event.arguments
+        name=event.name,
+        task=caller,
+        level=group.min_level,
+        own=task,
+        arguments=event.arguments,
+        trace=event.trace,
     )
     group.members.append(task.call)
     group.max_level = max(group.max_level, group.min_level)

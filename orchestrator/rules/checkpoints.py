@@ -1,8 +1,8 @@
 """This module records what a step has done so far, to be replayed when the step's function runs again.
 
 A *pass* is one execution of a step's function from its first line. A wait or a retry leads to a new pass. A
-*call* is a checkpoint, a wait, a call of a step or the start of a child run. An *answer* is a value that the step read from its
-context, or an error that it caught. Answers are stored together with the next call.
+*call* is a checkpoint, a wait, a call of a step or the start of a child run. An *answer* is a value that the
+step read from its context, or an error that it caught. Answers are stored together with the next call.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -25,6 +25,8 @@ CAUGHT_ERROR_PREFIX = "error "
 MARKER_CLAIM_PREFIX = "claim "
 # An answer that says that the function cancelled a call or a wait, and after how many seconds:
 CANCELLED_PREFIX = "cancel of "
+# A call of `ctx.commit`:
+COMMIT_PREFIX = "commit "
 # A call that released a marker:
 MARKER_RELEASE_PREFIX = "release "
 # A call that was made in an `except` or `finally` block:
@@ -221,13 +223,21 @@ def forget(task: TaskState, entries: Iterable[str], *, is_deferral: bool = False
             del calls[entry]
         elif entry in calls and calls[entry].kind == "undo":
             # The failure has passed through a scope, so the retry must do again what the scope has undone.
-            forget_undone(task, outcome_of(task, entry).members)
+            forget_undone(task, filter(_was_undone, outcome_of(task, entry).members))
+            calls.pop(entry, None)
+            (task.outcomes or {}).pop(entry, None)
         elif call := calls.get(entry):
             # A different call may replace this one only after a deferral, or if this one is a write or was
             # made in an error handler. Otherwise a start or a signal with other arguments would be sent
             # twice.
             is_replaceable = is_deferral or call.effect == "write" or _is_in_error_handler(entry)
             calls[entry] = call._replace(required=False, forgotten=call.forgotten or is_replaceable)
+
+
+def _was_undone(work: StartedWork) -> bool:
+    """Returns whether the undo of a scope has covered this work. It leaves out what has been committed."""
+    pending = work.own.pending_undo if type(work) is CallState else None
+    return work.batch is not None and not (pending and pending.is_final)
 
 
 def outcome_of(task: TaskState, name: str) -> RecordedCall:
@@ -249,6 +259,9 @@ def forget_undone(task: TaskState, undone: Iterable[StartedWork]) -> None:
             del calls[name]
             (task.outcomes or {}).pop(name, None)
             (task.answers or {}).pop(CANCELLED_PREFIX + name, None)
+        elif is_later and call.effect == "request" and name.startswith(COMMIT_PREFIX):
+            # The calls that are made again must be committed again.
+            del calls[name]
         elif is_later:
             calls[name] = call._replace(required=False, forgotten=type(call.value) is CallState)
 

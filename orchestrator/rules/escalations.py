@@ -152,7 +152,8 @@ def _on_resolved(state: RunState, event: events.EscalationResolved, at_us: int) 
         undo.undo_failed_task(state, task, "skip")
     elif action == "skip":
         if task.of is not None and task.of.pending_undo is not None:
-            state.undo_incomplete = task.of.pending_undo.waived = True
+            task.of.pending_undo.waived = True
+            state.undo_incomplete |= task.purpose != "hook"
         tasks.close(state, task, "skipped")
     elif action == "compensate":
         tasks.close(state, task, "failed")

@@ -284,6 +284,8 @@ class StartedWork:
     result_taken: bool = False
     # The work was in a `first`, or was still open when a wait for it ended.
     passed_over: bool = False
+    # The run's `committed_version` when the work was first passed over.
+    committed_version: int = 0
     # The tasks that began to wait for the work before it ended.
     waiters: list[TaskState] = field(default_factory=list)
     # The undo that covers the work, once one has begun.
@@ -303,6 +305,8 @@ class CallState(StartedWork):
     arguments: dict[str, Any]
     # The call's compensation may run, because the call has failed or all later work has been undone.
     has_turn: bool = False
+    # The `traceparent` of the caller's span, if tracing is on.
+    trace: str | None = None
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -440,7 +444,7 @@ class RunState:
     # The input, and the labels, are no longer those of the first event.
     has_new_input: bool = False
     has_new_labels: bool = False
-    # The published values, by name. If the run was read from its latest `RunContinued`, earlier ones are None.
+    # The published values, by name. If the run was read from a `RunContinued` on, earlier ones are None.
     published: dict[str, Any] = field(default_factory=dict)
     # For an entity's handler that has changed the entity's state: a list of the one new state.
     new_state: Sequence[Any] = ()

@@ -102,7 +102,7 @@ def commit(state: RunState) -> None:
 def is_final(state: RunState, work: StartedWork | TaskState) -> bool:
     """Returns whether a task, a called step or a child run had completed when the run last committed.
 
-    Work that has lost a race is not final while its result is unused, so that it is still undone.
+    Once work has lost a race, later commits leave it out while its result is unused, so that it is undone.
     """
     started: StartedWork | None
     if isinstance(work, TaskState):
@@ -113,7 +113,7 @@ def is_final(state: RunState, work: StartedWork | TaskState) -> bool:
         started, version = work, work.ended_version if work.status == "completed" else 0
     if not 0 < version <= state.committed_version:
         return False
-    while started is not None and not started.is_unused:
+    while started is not None and not (started.is_unused and started.committed_version < version):
         started = started.task.step_call
     return started is None
 
@@ -163,7 +163,9 @@ def undo_failed_task(state: RunState, task: TaskState, then: Literal["skip", "fa
 
 def undo_some(state: RunState, members: Iterable[StartedWork]) -> UndoBatch:
     """Begins to undo some of what a task has started, while the task itself goes on."""
-    _cover(state, batch := UndoBatch(), members)
+    # Once the whole task is being undone, that undo keeps all the members, and so their order.
+    own = [each for each in members if each.task.started and each.task.started.batch is None]
+    _cover(state, batch := UndoBatch(), own)
     _begin_next_level(state, batch)
     return batch
 
@@ -212,7 +214,7 @@ def _cover(state: RunState, batch: UndoBatch, members: Iterable[StartedWork]) ->
         if type(work) is CallState:
             _stop_call(state, work)
         elif type(work) is ChildState and work not in pivots:
-            state.undo_incomplete |= work.status == "abandoned"
+            state.undo_incomplete |= work.status == "abandoned" and work.task.purpose != "hook"
             if work.status in (None, "completed"):
                 _list(batch, work)
                 state.orders_to_send[work] = "stop"
@@ -243,7 +245,7 @@ def _stop_call(state: RunState, call: CallState) -> None:
 
 
 def is_being_undone(child: ChildState) -> bool:
-    """Returns whether the undo of the task that started a child run, or of a scope in it, covers the child."""
+    """Returns whether the undo of the task that started a child run, or of a scope in it, covers it."""
     return child.batch is not None
 
 
@@ -253,13 +255,13 @@ def awaits_undo(work: StartedWork) -> bool:
 
 
 def child_status_changed(state: RunState, child: ChildState) -> None:
-    """Updates the progress of an undo, when a child run that it covers has ended or restarted its own undo."""
+    """Updates the progress of an undo, when a child that it covers has ended or restarted its own undo."""
     assert child.batch is not None
     if child.status is None:
         if child.id not in state.pivots:
             _list(child.batch, child)
     elif awaits_undo(child):
-        state.undo_incomplete |= child.status == "abandoned"
+        state.undo_incomplete |= child.status == "abandoned" and child.task.purpose != "hook"
         _unlist(child.batch, child)
     _update_starter(state, child)
 
@@ -302,7 +304,7 @@ def _update_starter(state: RunState, work: StartedWork) -> None:
 
 
 def _begin_next_level(state: RunState, batch: UndoBatch) -> None:
-    """Lets the latest level of an undo begin, unless it has begun. Wakes the undo's waiter if none is left."""
+    """Lets the latest level of an undo begin, unless it has begun. Wakes its waiter if none is left."""
     if not batch.to_undo:
         if (waiter := batch.waiter) is not None and waiter.wait is not None and waiter.wait.batch is batch:
             state.waits_to_end[waiter] = None

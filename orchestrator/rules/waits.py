@@ -74,6 +74,14 @@ class BeginWait(Command):
 @decides(BeginWait)
 def _begin_wait(state: RunState, command: BeginWait, now_us: int) -> list[Payload]:
     task = state.tasks[command.task]
+    if command.kind != "outcomes" and not all(name in (task.calls or ()) for name in command.calls):
+        # A function does not wait for the commit of a call that it starts, so it may not know of a refusal.
+        deferred = task_event(task, events.TaskDeferred, fence=command.fence, delay=0)
+        return (
+            []
+            if command.is_concurrent
+            else claims.events_for_pause(state, task, command.fence, [deferred], now_us)
+        )
     if command.is_concurrent:
         if not checkpoints.is_new_call(state, task, command, now_us):
             return []
@@ -358,7 +366,8 @@ def _take_results(
         if type(each) is ChildState:
             state.awaited_children.pop(each, None)
     for each in wait.members if wait.kind == "first" else wait.pending:
-        each.passed_over |= not undo.is_final(state, each)
+        if not (each.passed_over or undo.is_final(state, each)):
+            each.passed_over, each.committed_version = True, state.committed_version
     return reported
 
 

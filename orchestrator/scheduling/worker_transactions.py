@@ -4,6 +4,7 @@ A worker does all of that in one transaction, `poll`. An external agent makes a 
 `claim_for_agent`, `renew_for_agent` and `report_for_agent`.
 """
 
+import logging
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -36,6 +37,8 @@ from orchestrator.scheduling.lookahead import Lookahead
 from orchestrator.scheduling.timers import fire_due_timers
 from orchestrator.store.database import Busy
 from orchestrator.store.heartbeats import Heartbeat, renew_leases
+
+logger = logging.getLogger("orchestrator")
 
 # An agent is told that there is no task once other transactions have held all the ready ones for this long.
 AGENT_LOCK_WAIT_S = 0.5
@@ -75,7 +78,7 @@ class PollResult:
     deferred: list[tuple[ClaimedTask, WorkerReport]] = field(default_factory=list)
     lost: list[ClaimedTask] = field(default_factory=list)
     asked_to_stop: list[ClaimedTask] = field(default_factory=list)
-    # The exchanges that get their replies now, those that wait with their claims, and those that wait without.
+    # The exchanges that get replies now, those that wait with their claims, and those that wait without.
     replies: list[tuple[ClaimedTask, Exchange, Reply | None]] = field(default_factory=list)
     kept: list[tuple[ClaimedTask, Exchange]] = field(default_factory=list)
     suspended: list[tuple[ClaimedTask, Exchange]] = field(default_factory=list)
@@ -149,10 +152,12 @@ def _record_reports(
     actor, undecided, held_up = request.claimant.name, list[tuple[ClaimedTask, Exchange]](), set[str]()
     for claimed, report in request.reports:
         stream = transaction.find(claimed.stream)
-        # After a restore or a failover, or once the run has continued as new, it may not have the task at all.
+        # After a restore or a failover, or once the run has continued as new, it may lack the task.
         if not (report.task in stream.state.tasks if stream else transaction.is_busy(claimed.stream)):
             if type(report) is Exchange:
                 result.replies.append((claimed, report, None))
+            elif stream and stream.state.continued_version and type(report) is CompleteTask:
+                _warn_of_forgotten_result(claimed)
             continue
         if stream and isinstance(report, CompleteTask | BeginWait | DeferTask | Exchange):
             _allow_for_delay(transaction, stream, claimed, actor)
@@ -174,6 +179,16 @@ def _record_reports(
             result.deferred.append((claimed, report))
             transaction.contended = True
     return undecided
+
+
+def _warn_of_forgotten_result(claimed: ClaimedTask) -> None:
+    task = claimed.task
+    if task.role == "do" and "undo" in task.node.actions:
+        logger.warning(
+            "Step %r of run %r gave a result after the run had continued as new, which made its earlier "
+            "calls final. If that call was undone, check its effect by the idempotency key %s.",
+            *(task.node.plan.name, claimed.state.id, claimed.idempotency_key),
+        )
 
 
 def _execute(
@@ -222,7 +237,7 @@ def _keep_if_local(
     result: PollResult,
     undecided: list[tuple[ClaimedTask, Exchange]],
 ) -> None:
-    """Lets each workflow keep its claim if this worker runs all that it waits for, and suspends the others."""
+    """Lets each workflow keep its claim if this worker runs all that it waits for, and suspends the rest."""
     local, has_all = {(each.stream, each.fence) for each in result.claimed}, False
     for claimed, exchange in undecided:
         stream = transaction.get(claimed.stream)

@@ -30,8 +30,8 @@ from orchestrator.worker.task_activity import OutcomeFuture, TaskActivity, has_a
 
 T = TypeVar("T")
 
-# The answer "order 3" names the third call or wait whose outcome was delivered, or that was cancelled. This is
-# a stored format.
+# The answer "order 3" names the third call or wait whose outcome was delivered, or that was cancelled. This
+# is a stored format.
 _ORDER_PREFIX = "order "
 # The tasks are at rest once none has run for this many turns of the event loop. A few turns can pass between
 # one task and the next, in the callbacks of `asyncio.gather` and the like.
@@ -110,6 +110,8 @@ class AsyncOutcomes:
         """Waits until the call has its outcome, and until it is this call's turn to return."""
         name, record = call.name, self._record
         has_outcome = call.kind == "checkpoint" or record.outcome_of(name) is not None
+        if call.kind == "checkpoint" and self._is_closed:
+            return
         is_cancelled = CANCELLED_PREFIX + name in record.answers
         if has_outcome and not (is_cancelled or self._is_concurrent(call) or name in self._ordered_names):
             return
@@ -183,7 +185,7 @@ class AsyncOutcomes:
 
     def _act(self) -> None:
         state, suspension = self._state, self._suspension
-        # This is read first, so that a wait which is over has left its reply by the time the replies are read.
+        # This is read first, so that a wait which is over has left its reply before the replies are read.
         is_waiting = suspension.waiting is not None
         self._take_replies()
         if state.wait or state.fatal_error or self._deliver_next():

@@ -6,6 +6,7 @@ Each call is looked up among those that the step stored earlier, checked against
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, TypeVar
 
@@ -39,6 +40,9 @@ _OTHER_FLOW_CATCH_UP_S = 10.0
 _CATCH_UP_POLL_S = 0.005
 _RECONNECT_PAUSE_S = 0.1
 
+# While an asyncio task awaits a blocking method, this collects the names of that method's calls and reads.
+recorded_names: ContextVar[list[str] | None] = ContextVar("recorded_names", default=None)
+
 
 class StepCalls:
     """A `StepCalls` stores the outcomes of an attempt's `ctx` calls, and finds those stored before.
@@ -60,8 +64,14 @@ class StepCalls:
         self.require_pass_active(name)
         with validating():
             check_name(name, "The name of a checkpoint, child or wait")
+        self._note_name(name)
         with self.record.open_call(name, kind) as call:
             yield call
+
+    def _note_name(self, name: str) -> None:
+        # A later pass skips what is inside a stored call.
+        if (names := recorded_names.get()) is not None and self.record.current.outer is None:
+            names.append(name)
 
     def answer(
         self,
@@ -76,6 +86,7 @@ class StepCalls:
         `ctx` call.
         """
         key = self.names.next_name(stem + self.names.handler_suffix())
+        self._note_name(key)
         if key in self.record.answers:
             return load(self.record.answers[key].value)
         self.record.add_answer(key, store(value := get()))

@@ -5,9 +5,9 @@ Emitted events belong here because a checkpoint stores the events that its funct
 
 import asyncio
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from sqlalchemy import CursorResult
 from sqlmodel import Session
@@ -24,9 +24,11 @@ from orchestrator.saga.user_functions import Function, is_async
 from orchestrator.worker.context import calling_task
 from orchestrator.worker.context.async_outcomes import AsyncOutcomes
 from orchestrator.worker.context.call_record import Call
-from orchestrator.worker.context.calls import StepCalls
+from orchestrator.worker.context.calls import StepCalls, recorded_names
 from orchestrator.worker.context.control_flow_exceptions import decode_stored, misuse, unretryable, validating
 from orchestrator.worker.context.error_replay import CutShort
+
+T = TypeVar("T")
 
 
 class StepCheckpoints:
@@ -77,12 +79,40 @@ class StepCheckpoints:
                 # The code that cancelled this task in the earlier pass is about to cancel it again.
                 await asyncio.sleep(error.after_s + 1)
             raise
-        if not self._record.is_main_flow() and self._state.wait is None and not self._state.has_reported:
-            # Concurrent checkpoints return in the same order in every pass.
-            await self._async_outcomes().outcome(
-                Call(self._record, name=name, kind="checkpoint", is_main=False)
-            )
+        if not self._record.is_main_flow():
+            await self._await_turn(name)
         return value
+
+    async def run_in_order(self, work: Callable[[], Awaitable[T]]) -> T:
+        """Awaits a blocking method that runs in a thread, such as `ctx.publish` or `app.start`.
+
+        If the method stores a call or a read, it returns in the same order among concurrent calls and waits
+        in every pass, as a checkpoint does.
+        """
+        main, names = self._state.main_flow, list[str]()
+        is_on_own_loop = isinstance(main, asyncio.Task) and main.get_loop() is asyncio.get_running_loop()
+        if self._record.is_main_flow() or not is_on_own_loop:
+            return await self._calls.run_shielded(work)
+
+        async def noting_names() -> T:
+            recorded_names.set(names)
+            return await work()
+
+        try:
+            value = await self._calls.run_shielded(noting_names)
+        except Exception:
+            if names and self._state.fatal_error is None:
+                await self._await_turn(names[0])
+            raise
+        if names:
+            await self._await_turn(names[0])
+        return value
+
+    async def _await_turn(self, name: str) -> None:
+        """Waits until it is the turn of a concurrent call, which has its outcome already, to return."""
+        if self._state.wait is None and not self._state.has_reported:
+            call = Call(self._record, name=name, kind="checkpoint", is_main=False)
+            await self._async_outcomes().outcome(call)
 
     def transaction(self, name: str, fn: Callable[[Session], Any], value_type: Any) -> Any:
         """Calls `fn(session)` once, and commits its database writes together with a checkpoint of its value.

@@ -23,7 +23,7 @@ from orchestrator.worker.paused_passes import LONG_RECORD, MAX_PAUSE_S
 
 
 class Suspension:
-    """A `Suspension` holds the commands that a function has yet to send, and the exchange that it waits on."""
+    """A `Suspension` holds the commands that a function has yet to send, and the exchange that it awaits."""
 
     def __init__(self, state: AttemptState, record: CallRecord) -> None:
         self._state, self._record = state, record
@@ -50,11 +50,12 @@ class Suspension:
     def keep_answers(self, call: Call) -> None:
         """Has the next exchange store the values that the function read before a call."""
         if call.answers:
-            self._unsent_answers |= call.answers
+            with self._lock:
+                self._unsent_answers |= call.answers
             self._record.mark_answers_stored(call)
 
     def cancel(self, name: str) -> bool:
-        """Cancels a called step or a wait. Returns False if it had not been sent, and so has left no trace."""
+        """Cancels a called step or a wait. Returns False if it was unsent, and so has left no trace."""
         self.open.pop(name, None)
         if self.unsent.pop(name, None) is not None:
             return False
@@ -74,15 +75,19 @@ class Suspension:
         """
         if self.waiting is not None and not self.waiting.is_busy:
             self.interrupt().wait()
-        if self._is_unconfirmed and self._state.wait is None:
+        if (self._is_unconfirmed or self._unsent_answers) and self._state.wait is None:
             claim, is_replied = self._state.claim, threading.Event()
+            # A queued call has taken these reads with it, but the effect may depend on them too.
+            with self._lock:
+                answers, self._unsent_answers = self._unsent_answers, {}
+            commands = [CancelCalls(claim.task.id, claim.fence, (), answers)] if answers else []
 
             def on_reply(reply: Reply | None) -> None:
                 if reply is not None:
                     self._take_in(reply)
                 is_replied.set()
 
-            exchange = Exchange(claim.task.id, claim.fence, (), on_reply, self._record.known)
+            exchange = Exchange(claim.task.id, claim.fence, commands, on_reply, self._record.known)
             self._state.services.deliver(claim, exchange)
             is_replied.wait()
             self._is_unconfirmed = False
@@ -125,7 +130,7 @@ class Suspension:
             and len(self._record.used) < LONG_RECORD
         ):
             return False
-        # A step may hold a lock or a connection that a wait should release, so it is replayed if that is quick.
+        # A step may hold a lock or a connection that a wait should release, so replay it if that is quick.
         if state.is_workflow or len(self._record.used) >= LONG_RECORD:
             return True
         # Middleware may hold what the called steps need too, such as a connection from a small pool.
@@ -147,6 +152,7 @@ class Suspension:
         state = self._state
         claim, commands = state.claim, self._take_commands()
         exchange = Exchange(claim.task.id, claim.fence, commands, None, self._record.known, wait, is_busy)
+        self._is_unconfirmed |= is_busy and bool(commands)
         if state.is_workflow and wait.kind == "outcomes" and len(self.open) == 1:
             exchange.only_call = next(iter(self.open))
         exchange.on_reply, self.waiting = partial(self._on_over, exchange, on_over), exchange
@@ -200,7 +206,7 @@ class Suspension:
                 self.open.pop(key.removeprefix(CANCELLED_PREFIX), None)
 
     def _take_commands(self) -> list[ExchangeCommand]:
-        """Returns the queued commands for the current claim, after one that stores what the function has read."""
+        """Returns the queued commands for the current claim, after one that stores the function's reads."""
         claim = self._state.claim
         with self._lock:
             commands, answers = list(self.unsent.values()), self._unsent_answers
