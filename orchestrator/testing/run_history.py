@@ -27,7 +27,7 @@ _BOOKKEEPING = {
 
 @dataclass(slots=True)
 class _ShownRun:
-    """A `_ShownRun` has the label for a run's lines in a history, and its saga's name if that is a workflow."""
+    """A `_ShownRun` has the label for a run's lines in a history, and the run's workflow, if any."""
 
     prefix: str
     workflow: str | None

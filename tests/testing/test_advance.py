@@ -1,12 +1,27 @@
 import asyncio
 import threading
+from contextlib import suppress
 from datetime import timedelta
 
 import pytest
 from sqlalchemy.orm import Session
 
-from orchestrator import InvalidInput, LeaseLost, LimitExceeded, Orchestrator, Queue, Refused, Retry, Saga
+from orchestrator import (
+    Debounce,
+    Entity,
+    InvalidInput,
+    LeaseLost,
+    LimitExceeded,
+    Orchestrator,
+    Queue,
+    Refused,
+    Retry,
+    Saga,
+    step,
+    workflow,
+)
 from orchestrator.testing import aadvance, advance
+from orchestrator.worker.paused_passes import LONG_RECORD
 from tests.helpers import PATIENCE_S, one_step, types
 
 pytestmark = pytest.mark.parametrize("backend", ["sqlite", "postgres"])
@@ -115,6 +130,78 @@ def test_it_works_under_a_stopped_clock_and_on_an_event_loop(app, clock):
 
     status = asyncio.run(main())
     assert status.ended_at - status.created_at == timedelta(hours=1)
+
+
+@step
+def echo(ctx, value):
+    return value
+
+
+def hours_since(began, ctx):
+    return round((ctx.now() - began) / timedelta(hours=1))
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_function_that_stays_alive_through_its_waits_sees_the_new_time(app, is_async):
+    passes = []
+
+    def plain(ctx):
+        passes.append(began := ctx.now())
+        ctx.gather([echo.start(ctx, n) for n in range(LONG_RECORD)])
+        ctx.sleep(30)
+        with suppress(TimeoutError):
+            ctx.wait_for("never", timeout=HOUR)
+        first = echo(ctx, hours_since(began, ctx))
+        ctx.sleep_until(began + timedelta(hours=5))
+        return [first, hours_since(began, ctx)]
+
+    async def awaiting(ctx):
+        passes.append(began := ctx.now())
+        await ctx.agather([echo.start(ctx, n) for n in range(LONG_RECORD)])
+        await asyncio.gather(ctx.asleep(30), ctx.asleep(HOUR))
+        first = await echo.acall(ctx, hours_since(began, ctx))
+        await ctx.asleep_until(began + timedelta(hours=5))
+        return [first, hours_since(began, ctx)]
+
+    run = app.start(workflow(awaiting if is_async else plain))
+    advance(app, 4 * HOUR)
+    assert (run.status().status, len(passes)) == ("running", 1)
+    asyncio.run(aadvance(app, 4 * HOUR))
+
+    assert run.result(0) == [1, 5]
+
+
+def test_debounces_and_delayed_calls_of_entities_follow(app):
+    saga, counter = workflow(lambda ctx, text: text, name="index"), Entity("counter", state=dict)
+    add = counter.handler(lambda ctx, state: state.update(n=state.get("n", 0) + 1), name="add")
+    burst, own = Debounce("page", period=2 * HOUR), app.entity(counter, "a")
+    run = app.start(saga, "first", debounce=burst)
+    own.send(add, delay=2.5 * HOUR)
+
+    advance(app, HOUR)
+    assert app.start(saga, "second", debounce=burst) == run
+    advance(app, 1.25 * HOUR)
+    assert (run.status().status, own.state()) == ("running", {})
+    advance(app, HOUR)
+
+    assert (run.result(0), own.state()) == ("second", {"n": 1})
+
+
+def test_a_monthly_subscription_runs_for_ten_years(app):
+    charged = []
+    charge = step(lambda ctx: charged.append(ctx.now()), name="charge")
+
+    @workflow
+    def subscription(ctx):
+        charge(ctx)
+        ctx.sleep(timedelta(days=30))
+        ctx.continue_as_new()
+
+    run = app.start(subscription)
+    advance(app, timedelta(days=3_650))
+
+    assert [(each - charged[0]).days for each in charged] == list(range(0, 3_650, 30))
+    assert run.status().status == "running"
 
 
 def test_a_step_that_polls_does_not_make_a_year_endless(app, monkeypatch):

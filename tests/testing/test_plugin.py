@@ -4,12 +4,12 @@ import sys
 
 import pytest
 
-from orchestrator import Saga
+from orchestrator import Entity, Saga, step, workflow
 from orchestrator.testing import history
 from tests.helpers import declined, drained, one_step, write
 
 TESTS = """
-    from orchestrator import Orchestrator, Permanent, Saga
+    from orchestrator import Orchestrator, Permanent, Saga, step, workflow
     from orchestrator.testing import prove
 
     shop = Saga("shop")
@@ -32,6 +32,20 @@ TESTS = """
     def test_with_an_app_of_its_own():
         run = Orchestrator(":memory:").run(shop, "money", id="two")
         run.result()
+
+    @step
+    def charge(ctx, amount):
+        raise Permanent("no credit")
+
+    @workflow
+    def checkout(ctx, amount):
+        charge(ctx, amount)
+
+    def test_a_workflow(saga_app):
+        saga_app.run(checkout, 40).result()
+
+    def test_a_proof_of_a_workflow(saga_app):
+        prove(checkout, 40, app=saga_app, budget=3)
 """
 
 
@@ -47,11 +61,13 @@ def test_each_test_has_its_own_database_and_a_failure_tells_its_runs_history(dat
 
     out = pytest_on(write("test_shop.py", TESTS), *(["--saga-db", server.url()] if server else []))
 
-    assert "2 failed, 1 passed" in out
+    assert "3 failed, 2 passed" in out
     assert "test_shop.py::test_second\nSaga 'shop' passed 2 scenarios" in out
     assert "run one: running, waiting for approve" in out
     assert "Step 'pay' began to wait for signal 'approve'" in out
     assert "Attempt 1 of step 'pay' failed permanently: Permanent: no money" in out
+    assert """Step 'charge' was called with {"amount":40}.""" in out
+    assert "test_shop.py::test_a_proof_of_a_workflow\nSaga 'checkout' passed 3 scenarios" in out
     assert list(request.getfixturevalue("tmp_path").glob("*.db*")) == []
     if server:
         assert server.sql("SELECT nspname FROM pg_namespace WHERE starts_with(nspname, 'saga_test')") == []
@@ -82,3 +98,30 @@ def test_a_history_has_children_and_open_claims_and_keeps_users_text_as_text(app
     assert lines[1] == rf"""Step 'call' stored '{{0}}\n' = "{"x" * 96}..."""
     assert r"kid\x1b: Attempt 1 of step 'step' failed permanently: Permanent: declined." in lines
     assert lines[-2:] == ["Step 'emit' completed.", "Step 'outside' was claimed by worker 'agent'."]
+
+
+def test_a_history_has_the_calls_of_steps_and_entities_and_not_the_waits_for_calls(app):
+    cart, reserve = Entity("cart", state=dict), step(lambda ctx, item: item.upper(), name="reserve")
+    reserve.compensate(lambda ctx, result: None)
+    add = cart.handler(lambda ctx, state: reserve(ctx, "milk"), name="add")
+
+    @workflow
+    def order(ctx):
+        ctx.entity(cart, "ana").call(add)
+        reserve(ctx, "tea")
+        reserve(ctx, "jam")
+        raise LookupError("closed")
+
+    lines = [line.split(maxsplit=1)[1] for line in history(drained(app, order)).splitlines()]
+
+    assert [line for line in lines if "reserve" in line] == [
+        """cart.add: Step 'reserve' was called with {"item":"milk"}.""",
+        """cart.add: Step 'reserve' completed with "MILK".""",
+        """Step 'reserve' was called with {"item":"tea"}.""",
+        """Step 'reserve' completed with "TEA".""",
+        """Step 'reserve#2' was called with {"item":"jam"}.""",
+        """Step 'reserve#2' completed with "JAM".""",
+        "The compensation of step 'reserve#2' completed.",
+        "The compensation of step 'reserve' completed.",
+    ]
+    assert """cart.add: Workflow 'cart.add' completed with "MILK".""" in lines

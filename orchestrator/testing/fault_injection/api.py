@@ -78,9 +78,9 @@ def prove(
     gives the results of remote steps by name. `budget` is the maximum number of scenarios. If more are
     possible, a sample is drawn from `seed`. `replay` names a single scenario to run.
 
-    `saga` may be a workflow, a graph, or an entity's handler, which is called for the entity `key`. A workflow
-    that continues as new is cancelled after `rounds` rounds. By default it may have 25, and gets only 3 if it
-    has not ended by then without a fault.
+    `saga` may be a workflow, a graph, or an entity's handler, which is called for the entity `key`. A
+    workflow that continues as new is cancelled after `rounds` rounds. By default it may have 25, and gets
+    only 3 if it has not ended by then without a fault.
 
     After each wait or call of a step, the function runs again from its first line with the clock moved on.
     With `in_place`, it is also resumed at the line where it waited, and the two outcomes are compared. A

@@ -149,7 +149,7 @@ class Execution(RunningAttempt):
         return self._result_of(report, sent)
 
     def go_on_as(self, later: "Execution", exchange: Exchange) -> bool:
-        """Gives this paused function its task's new claim, as a worker does, and returns whether it can go on.
+        """Gives this paused function its task's new claim, and returns whether the function can go on.
 
         `later` is the execution that was created for that claim.
         """
@@ -172,7 +172,7 @@ class Execution(RunningAttempt):
     def finish_own_work(self) -> bool:
         """Gives the asyncio tasks of a function that waits with its claim some real time for their work.
 
-        Returns False at once if they have none. Work outside checkpoints may never end, so its time is limited.
+        Returns False at once if they have none. Work outside a checkpoint may never end, so it has a limit.
         """
         if not (self._is_checkpointing or (self._awaits_outside and self._patience_s > 0)):
             return False
@@ -219,7 +219,7 @@ class Execution(RunningAttempt):
 
     def _can_give_way(self) -> bool:
         """Returns whether the test's own thread can go on while the calling code waits."""
-        return self._is_on_loop or (getcurrent() is self._greenlet and not _has_running_loop())
+        return self._is_on_loop or (getcurrent() is self._greenlet and asyncio._get_running_loop() is None)
 
     def _stays_alive(self, wait: BeginWait) -> bool:
         context = self.context
@@ -305,10 +305,6 @@ class Execution(RunningAttempt):
     def _end_pass(self) -> None:
         super()._end_pass()
         self._has_ended.set()
-
-
-def _has_running_loop() -> bool:
-    return asyncio._get_running_loop() is not None
 
 
 def _may_be_held(value: Any) -> bool:

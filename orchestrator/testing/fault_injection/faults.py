@@ -121,6 +121,8 @@ class FaultSite:
     is_retry: bool
     checkpoints: int = 0
     has_fault: bool = False
+    # How many faults the test run had had when the execution began.
+    faults_before: int = 0
 
 
 class FaultInjector:
@@ -167,7 +169,7 @@ class FaultInjector:
     def fault_at(self, site: FaultSite) -> FaultKind | None:
         """Returns the fault to inject into this execution, if any."""
         fault = self._fault_for(site.name, site.description, (site.label, None))
-        site.has_fault = fault is not None
+        site.has_fault, site.faults_before = fault is not None, len(self.injected)
         return fault
 
     def fault_at_checkpoint(self, site: FaultSite, name: str) -> FaultKind | None:
@@ -186,7 +188,9 @@ class FaultInjector:
     def note_no_fault(self, site: FaultSite, *, completed: bool) -> None:
         """Records that the execution ran without a fault, so that later scenarios can inject one there."""
         kinds = site.kinds if completed else site.kinds - {"fails-after", "keeps-failing-after", "late-fails"}
-        self._add_opportunity(site, site.name, kinds)
+        # A function that waits with its claim may end after a later fault, which must stay the later one.
+        if site.faults_before == len(self.injected):
+            self._add_opportunity(site, site.name, kinds)
 
     def clear_lasting_faults(self) -> None:
         """Stops the injected faults that recur on every attempt, as if an operator had fixed their cause."""

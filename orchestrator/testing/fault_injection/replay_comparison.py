@@ -1,7 +1,7 @@
 """This module finds code that misbehaves because a step runs again from its first line after a wait.
 
 It runs a test scenario in two modes, and compares the outcomes. In one, each step resumes where it waited
-("in place"). In the other, each step reruns from its first line ("entered again"), as a worker may have it do.
+("in place"). In the other, each step reruns from its first line ("entered again"). A worker may do either.
 A call of a step counts as a wait, and so does the end of a workflow's function.
 """
 
@@ -20,9 +20,9 @@ _MAX_WAITS_TRIED = 20
 THE_END = "the end"
 
 _STEP_ADVICE = (
-    "after a wait, a worker enters the function from its top, with time moved on. Put each effect before that "
-    "wait in a checkpoint, as in ctx.checkpoint('name', function), and give its service ctx.idempotency_key. "
-    "Read outside data in a checkpoint too, and the time with ctx.now()."
+    "after a wait, a worker enters the function from its top, with time moved on. Put each effect before "
+    "that wait in a checkpoint, as in ctx.checkpoint('name', function), and give its service "
+    "ctx.idempotency_key. Read outside data in a checkpoint too, and the time with ctx.now()."
 )
 _WORKFLOW_ADVICE = (
     "after a crash or a wait, a worker replays the function from its top, with time moved on. Move each "

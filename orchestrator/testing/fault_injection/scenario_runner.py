@@ -36,6 +36,7 @@ from orchestrator.testing.fault_injection.runs_under_test import RunsUnderTest, 
 from orchestrator.testing.fault_injection.sandbox import Sandbox
 from orchestrator.testing.fault_injection.subject import ProofSubject
 from orchestrator.worker.config import AppConfig
+from orchestrator.worker.paused_passes import LONG_RECORD
 from orchestrator.worker.settings import DEFAULT_CONCURRENCY
 
 _WORKER = "prover"
@@ -49,9 +50,9 @@ _MAX_JUMPS = 20_000
 _MAX_COUNTED_CALLS = 10_000
 # It also does after this much real time in which only the asyncio tasks of waiting functions could go on.
 _MAX_STILL_S = 10.0
-# A function with a longer record than this is replayed only when the record has grown by this factor.
-# Otherwise the time for a scenario would grow with the square of its calls.
-_LONG_RECORD, _REPLAY_GROWTH = 32, 1.5
+# A function with a long record is replayed only when the record has grown by this factor. Otherwise the time
+# for a scenario would grow with the square of its calls.
+_REPLAY_GROWTH = 1.5
 
 _TaskKey = tuple[str, int]
 
@@ -156,7 +157,10 @@ class ScenarioRunner:
         It moves the simulated clock only when nothing else can happen.
         """
         fire_timers = False
-        if self._ready:
+        if woken := next(filter(_has_reply, self._busy), None):
+            self._renew(held := self._busy.pop(woken), 0)
+            self._perform(held)
+        elif self._ready:
             held = self._ready.popleft()
             if (
                 held.site
@@ -167,9 +171,6 @@ class ScenarioRunner:
                 self._renew(held, _FOREVER_US)
             else:
                 self._begin(held)
-        elif woken := next(filter(_has_reply, self._busy), None):
-            self._renew(held := self._busy.pop(woken), 0)
-            self._perform(held)
         elif self._send_signal():
             pass
         elif self._postponed and not all(map(self._waits_for_retries, self._postponed)):
@@ -384,7 +385,7 @@ class ScenarioRunner:
         )
 
     def _should_pause(self, execution: Execution, command: BeginWait) -> bool:
-        is_long = _LONG_RECORD <= execution.record_size < _REPLAY_GROWTH * execution.replayed_calls
+        is_long = LONG_RECORD <= execution.record_size < _REPLAY_GROWTH * execution.replayed_calls
         if self._entered_again is None and not is_long:
             return False
         wait = self._observed(execution.claim, execution.context.describe_wait(command))
