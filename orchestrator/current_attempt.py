@@ -101,3 +101,13 @@ def nested_request(
     if attempt is None:
         return nullcontext()
     return attempt._nested_request(stem, arguments, arguments_of, in_session=in_session)
+
+
+# Code that must write nothing, such as the replay in `doctor`, sets this to a function that raises.
+refuse_writes: ContextVar[Callable[[], None] | None] = ContextVar("orchestrator_refuse_writes", default=None)
+
+
+def check_may_write() -> None:
+    """Raises if the running code must write nothing."""
+    if (refuse := refuse_writes.get()) is not None:
+        refuse()

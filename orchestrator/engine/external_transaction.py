@@ -10,6 +10,7 @@ from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
+from orchestrator import current_attempt
 from orchestrator.engine.cache import ProcessCache
 from orchestrator.engine.group_commit import Engine
 from orchestrator.engine.transaction import Transaction, run_transaction
@@ -40,6 +41,7 @@ class ExternalTransaction:
 
     def commit(self, work: Callable[[Transaction], T]) -> T:
         """Runs `work` and writes its events. With a session, they are committed when the caller commits."""
+        current_attempt.check_may_write()
         database, run = self._engine.database, partial(self._run, work)
         if self._caller is None:
             return retry_while_locked(partial(database.write_separately, run))

@@ -18,7 +18,7 @@ from typing import Any, Generic, Literal, TypeVar
 
 from sqlalchemy.util import await_
 
-from orchestrator import async_wrappers
+from orchestrator import async_wrappers, current_attempt
 from orchestrator.backoff import Backoff, retry
 from orchestrator.engine.cache import ProcessCache
 from orchestrator.engine.loaded_runs import LoadedRuns, UnreadableRelative
@@ -144,6 +144,7 @@ class Engine:
         `Busy`, it is retried for up to `lock_wait_s`. The pauses are outside any transaction, so they block
         no other caller.
         """
+        current_attempt.check_may_write()
         backoff = Backoff(lock_wait_s)
         if async_wrappers.is_on_event_loop():
             return retry(partial(self._await_job, work), Busy, backoff, async_wrappers.sleep)

@@ -344,11 +344,10 @@ class Poller(CommitHook):
         elif self.incoming:
             self._collect_incoming()
         # The runs of a commit that is on its way are not in the cache, so their results wait for it.
-        in_flight = transaction.runs.in_flight
-        reports = self.reports[:]
-        if in_flight is not None:
-            sent = {id(each) for other in self._polls.values() for each in other.reports}
-            reports = [each for each in reports if not (id(each) in sent or each[0].stream in in_flight)]
+        in_flight, reports = transaction.runs.in_flight, self.reports[:]
+        if in_flight is not None or self._polls:
+            sent, held_up = {id(each) for each in self._uncommitted_reports()}, in_flight or ()
+            reports = [each for each in reports if not (id(each) in sent or each[0].stream in held_up)]
         self._polls[transaction] = _Poll(reports)
         if reports:
             transaction.load([claim.stream for claim, _ in reports])
@@ -472,6 +471,9 @@ class Poller(CommitHook):
 
     def _held(self) -> list[ClaimedTask]:
         return [*self.running, *self.waiting]
+
+    def _uncommitted_reports(self) -> list[tuple[ClaimedTask, WorkerReport]]:
+        return [report for each in self._polls.values() for report in each.reports]
 
     def _uncommitted_claims(self) -> list[ClaimedTask]:
         return [claim for each in self._polls.values() if each.result for claim in each.result.claimed]
@@ -610,6 +612,9 @@ class Poller(CommitHook):
         if result.replies or result.kept or result.suspended:
             self._apply_exchanges(result)
         for claim in result.lost:
+            # An overlapping poll may have begun the function's wait, and then decides what becomes of it.
+            if claim in self.waiting and any(each is claim for each, _ in self.reports):
+                continue
             if attempt := self.running.pop(claim, None) or self.waiting.pop(claim, None):
                 attempt.abandon()
                 self.lost.add(claim, attempt)

@@ -10,6 +10,7 @@ from orchestrator.current_attempt import CallArguments
 from orchestrator.errors import InvalidInput, LeaseLost, StepFailed
 from orchestrator.events.types import Failure
 from orchestrator.limits import check_key_or_affinity
+from orchestrator.observability import tracing
 from orchestrator.queries.run_status import ErrorInfo
 from orchestrator.rules.calls import CallStep
 from orchestrator.rules.lanes import shorten
@@ -191,6 +192,8 @@ class StepCaller:
         command = CallStep(
             claim.task.id, claim.fence, call.name, plan, stored, call.trace()._replace(answers={})
         )
+        if spans := tracing.spans():
+            command.traceparent = spans.current()
         if step._routers:
             decoded = step._parameters.decode(arguments)
             with validating():
