@@ -7,9 +7,10 @@ from functools import partial
 from math import inf
 from typing import Any, NamedTuple, NoReturn
 
-from orchestrator.app import access_tokens, escalations
+from orchestrator.app import access_tokens, entity_operations, escalations
 from orchestrator.app.argument_checks import run_filter
 from orchestrator.app.claim import ClaimReporter
+from orchestrator.app.entity_operations import EntityDetails
 from orchestrator.app.escalations import Escalation
 from orchestrator.app.orchestrator import Orchestrator
 from orchestrator.app.run import Run
@@ -18,17 +19,20 @@ from orchestrator.coordination import arguments
 from orchestrator.coordination.decisions import queries as decision_queries
 from orchestrator.coordination.decisions.api import Decision, close_overdue
 from orchestrator.coordination.decisions.status import DecisionStatus
+from orchestrator.coordination.entities.queries import EntityStatus
 from orchestrator.durations import Duration
 from orchestrator.errors import Conflict, OrchestratorError
 from orchestrator.events.envelope import DECISION_PREFIX, RUN_PREFIX
 from orchestrator.events.plan import Plan
 from orchestrator.limits import check_name
 from orchestrator.queries import run_search, runs
+from orchestrator.queries.entity_calls import EntityCall
 from orchestrator.queries.escalations import parse_id
 from orchestrator.queries.run_search import RunFilter, RunSummary, no_such_run
 from orchestrator.queries.run_status import RunStatus
 from orchestrator.queries.saga_plans import Plans
-from orchestrator.queries.token_restriction import TokenRestriction
+from orchestrator.queries.token_restriction import TokenRestriction, readable_streams
+from orchestrator.saga.compiler import Program
 from orchestrator.store.connection import Connection
 
 
@@ -163,13 +167,17 @@ class Access:
         wanted = self._run_filter(criteria, after, limit)
         return self.app._runtime.database.read(partial(run_search.summaries, run_filter=wanted))
 
-    def sagas(self) -> list[str]:
-        """Returns the names of the application's sagas that the caller may see."""
-        registry, restriction = self.app._runtime.registry, self.caller.restriction
+    def sagas(self, *, with_handlers: bool = False) -> list[str]:
+        """Returns the names of the application's sagas that the caller may see.
+
+        The handlers of entities are left out unless `with_handlers`, because they cannot be started as sagas.
+        """
+        registry = self.app._runtime.registry
         return [
-            name
-            for name in registry.names()
-            if restriction is None or restriction.allows_reading(registry.find(name).graph.plan)
+            program.graph.plan.saga
+            for program in filter(None, map(registry.latest, registry.names()))
+            if (with_handlers or program.workflow is None or program.workflow.state is None)
+            and self._allows(program.graph.plan, change=False)
         ]
 
     def check_saga(self, name: str, *, start: bool = True) -> None:
@@ -178,10 +186,10 @@ class Access:
         Call this before looking the saga up. The error for an unknown saga suggests similar names, which
         could reveal sagas that the caller may not see.
         """
-        if self.caller.restriction is not None and not (
-            name in self.sagas()
-            and self._allows(self.app._runtime.registry.find(name).graph.plan, change=start)
-        ):
+        if self.caller.restriction is None:
+            return
+        program = self.app._runtime.registry.latest(name)
+        if program is None or not self._allows(program.graph.plan, change=start):
             self._refuse(f"{'start' if start else 'read'} saga {name[:100]!r}")
 
     def start(self, saga: str, **options: Any) -> Run:
@@ -207,6 +215,72 @@ class Access:
             if self.app._runtime.registry.latest(saga):
                 self.check_saga(saga)
         return self._check_started(run.rerun(id=new_id))
+
+    def handlers(self, *, call: bool = False) -> dict[str, dict[str, Program]]:
+        """Returns the handlers that the caller may see or, with `call`, may call, by entity and by name."""
+        allowed = {
+            entity: {name: each for name, each in own.items() if self._allows(each.graph.plan, change=call)}
+            for entity, own in entity_operations.handlers(self.app).items()
+        }
+        return {entity: own for entity, own in allowed.items() if own}
+
+    def readable_entities(self) -> list[str]:
+        """Returns the application's kinds of entity whose keys, states, calls and events the caller may read.
+
+        Any handler may have written an entity's state, so the caller must be allowed to read them all.
+        """
+        known = entity_operations.handlers(self.app)
+        return [entity for entity, own in self.handlers().items() if len(own) == len(known[entity])]
+
+    def check_entity(self, entity: str) -> None:
+        """Raises `Forbidden` unless the caller may read the entities of this kind."""
+        if self.caller.restriction is not None and entity not in self.readable_entities():
+            self._refuse(f"read entity {entity[:100]!r}, which takes all of that entity's handlers")
+
+    def check_handler(self, entity: str, handler: str | None = None) -> None:
+        """Raises `Forbidden` unless the caller may call this handler or, given None, any of the entity's.
+
+        Call this before looking the handler up, for the same reason as `check_saga`.
+        """
+        if self.caller.restriction is not None:
+            allowed = self.handlers(call=True).get(entity, {})
+            if not allowed or (handler is not None and handler not in allowed):
+                what = "" if handler is None else f"handler {handler[:100]!r} of "
+                self._refuse(f"call {what}entity {entity[:100]!r}")
+
+    def send(self, entity: str, key: str, handler: str, **options: Any) -> Run:
+        """Queues a call of an entity's handler as `EntityHandle.send` does, if the caller may call it."""
+        self.check_handler(entity, handler)
+        return self._check_started(self.app.entity(entity, key).send(handler, **options))
+
+    def entities(self, entity: str | None, prefix: str, after: str | None, limit: int) -> list[EntityStatus]:
+        """Returns a page of the entities that the caller may read. `after` has the form `NAME:KEY`."""
+        last, kinds = entity_operations.parse_id(after, "after"), [entity]
+        if entity is not None:
+            self.check_entity(entity)
+        elif self.caller.restriction is not None and not prefix:
+            # Entities are listed in the order of their streams, in which a colon follows the name.
+            kinds = [*sorted(self.readable_entities(), key="{}:".format)]
+        found: list[EntityStatus] = []
+        for kind in kinds:
+            found += self.app.entities(kind, prefix=prefix, after=last, limit=limit - len(found))
+        return [entity_operations.with_first_state(self.app, each) for each in found]
+
+    def entity(self, entity: str, key: str, limit: int) -> EntityDetails:
+        """Returns an entity's status with `limit` queued and recent calls, if the caller may read it."""
+        self.check_entity(entity)
+        found = entity_operations.details(self.app, entity, key, limit)
+        return replace(found, queue=self._masked(found.queue), recent=self._masked(found.recent))
+
+    def entity_calls(self, entity: str, key: str, before: int | None, limit: int) -> list[EntityCall]:
+        """Returns a page of an entity's calls, newest first, if the caller may read the entity."""
+        self.check_entity(entity)
+        return self._masked(entity_operations.calls(self.app, entity, key, before, limit))
+
+    def event_restriction(self) -> TokenRestriction | None:
+        """Returns the caller's restriction for a search of the log, which also finds entities' events."""
+        restriction = self.caller.restriction
+        return restriction and replace(restriction, entities=tuple(self.readable_entities()))
 
     def may_read_queue(self, name: str) -> bool:
         """Returns whether the caller may read a queue's counts, which include the tasks of every saga."""
@@ -317,7 +391,24 @@ class Access:
     def _allows(self, plan: Plan, *, change: bool) -> bool:
         if (restriction := self.caller.restriction) is None:
             return True
-        return restriction.allows_changing(plan) if change else restriction.allows_reading(plan)
+        if not change:
+            return restriction.allows_reading(plan)
+        registry, queue = self.app._runtime.registry, plan.steps[0].do.queue
+        program = registry.program(plan.saga, plan.version) if restriction.queues is not None else None
+        called = program.called.all() if program and program.called else []
+        return restriction.allows_changing(
+            plan, (registry.call_plan(plan.saga, each, queue) for each in called)
+        )
+
+    def _masked(self, calls: list[EntityCall]) -> list[EntityCall]:
+        """Removes the error from each call whose run the caller may not read, such as a removed handler's."""
+        if (restriction := self.caller.restriction) is None or not calls:
+            return calls
+        streams = [RUN_PREFIX + each.id for each in calls]
+        readable = self.app._runtime.read(
+            lambda connection, _: readable_streams(connection, restriction, streams)
+        )
+        return [each if RUN_PREFIX + each.id in readable else replace(each, error=None) for each in calls]
 
     def _check_started(self, run: Run) -> Run:
         """Returns the run that a start returned, or raises `Forbidden` if the caller may not read that run.

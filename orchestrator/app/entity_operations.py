@@ -16,14 +16,13 @@ from orchestrator.events.envelope import Event
 from orchestrator.history.search import EventFilter
 from orchestrator.queries import entity_calls, non_run_streams
 from orchestrator.queries.entity_calls import EntityCall
+from orchestrator.queries.run_status import ErrorInfo, RunStatus, step_named
 from orchestrator.queries.saga_plans import Plans
-from orchestrator.rules.state import OPEN_STATUSES
+from orchestrator.rules.state import OPEN_STATUSES, Status
 from orchestrator.saga import codec_metadata
 from orchestrator.saga.compiler import Program
 from orchestrator.saga.entity import Entity, check_entity_key, check_entity_name
 from orchestrator.store.connection import Connection
-
-_EVENT_PAGE = 1_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +34,19 @@ class EntityDetails(EntityStatus):
 
     queue: list[EntityCall]
     recent: list[EntityCall]
+
+
+@dataclass(frozen=True, slots=True)
+class CallOutcome:
+    """A `CallOutcome` says how far a call of an entity's handler has got. `id` is the id of the call's run.
+
+    `result` is the handler's result once `status` is `completed`. `error` says why the call has failed.
+    """
+
+    id: str
+    status: Status
+    result: Any
+    error: ErrorInfo | None
 
 
 def stream_of(entity: str, key: str) -> str:
@@ -64,6 +76,11 @@ def handlers(app: Orchestrator) -> dict[str, dict[str, Program]]:
         entity.name: {name: registry.handler(entity, name) for name, _ in sorted(entity._handlers)}
         for entity in registry.entities()
     }
+
+
+def require_known(app: Orchestrator, entity: str) -> None:
+    """Raises `NotFound` unless the application has the code of this kind of entity."""
+    app._runtime.registry.entity(entity)
 
 
 def with_first_state(app: Orchestrator, status: EntityStatus) -> EntityStatus:
@@ -101,18 +118,24 @@ def calls(app: Orchestrator, entity: str, key: str, before: int | None, limit: i
     )
 
 
-def events(app: Orchestrator, entity: str, key: str, after: int) -> Iterator[Event]:
-    """Yields an entity's events after the version `after`."""
+def events(app: Orchestrator, entity: str, key: str, after: int, page: int = 1_000) -> Iterator[Event]:
+    """Yields an entity's events after the version `after`, and reads up to `page` of them at a time."""
     stream = stream_of(entity, key)
-    while records := app._runtime.log_reader.page(stream, after, _EVENT_PAGE):
+    while records := app._runtime.log_reader.page(stream, after, page):
         after = records[-1].version
         yield from EventFilter().events(records)
+
+
+def outcome_of(app: Orchestrator, call: RunStatus) -> CallOutcome:
+    """Returns the outcome of a call, given its run's status. A large result is loaded in full."""
+    result = app.artifact(step_named(call, None)[1].result) if call.status == "completed" else None
+    return CallOutcome(call.id, call.status, result, call.error)
 
 
 def turns_until(app: Orchestrator, entity: str, key: str, call: Run[Any]) -> Iterator[str]:
     """Yields the run whose turn it is, each time that changes, until the call `call` has ended.
 
-    The caller executes each run. The iteration also ends if the turn stays with the run that was yielded last.
+    The caller executes each run. The iteration also ends if a run still has its turn after that.
     """
     handle, last = app.entity(entity, key), None
     while call._brief_status().status in OPEN_STATUSES:

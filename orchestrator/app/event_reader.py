@@ -11,7 +11,7 @@ from orchestrator.app.authorization import Access
 from orchestrator.app.event_feed import FeedPage
 from orchestrator.app.server_resources import Service
 from orchestrator.durations import Duration
-from orchestrator.events.envelope import RUN_PREFIX, Event
+from orchestrator.events.envelope import Event
 from orchestrator.history.log_reader import LogReader, RunFollower
 from orchestrator.history.search import EventSearch
 
@@ -41,7 +41,7 @@ class EventReader:
         self._service = service
         self._log = access.app._runtime.log_reader
         checked = event_filter(service.lookup_database, *criteria)
-        self._filter = replace(checked, restriction=access.caller.restriction)
+        self._filter = replace(checked, restriction=access.event_restriction())
 
     def read_log(self, after: int, limit: int, *, archived: bool) -> Iterator[EventEntry]:
         """Yields the matching events of the whole log after the position `after`, each with its position.
@@ -54,9 +54,9 @@ class EventReader:
             after = found.end
             yield from _or_progress([(event.position, event) for event in found.events], after)
 
-    def read_run(self, run_id: str, after: int) -> Iterator[EventEntry]:
-        """Yields the matching events of one run after the version `after`, each with its version."""
-        while records := self._log.page(RUN_PREFIX + run_id, after, event_feed.PAGE):
+    def read_stream(self, stream: str, after: int) -> Iterator[EventEntry]:
+        """Yields the matching events of a run or entity after the version `after`, with their versions."""
+        while records := self._log.page(stream, after, event_feed.PAGE):
             after = records[-1].version
             yield from _or_progress([(event.version, event) for event in self._filter.events(records)], after)
 
@@ -67,9 +67,8 @@ class EventReader:
         cache_key = repr(self._filter), archived
         return lambda last, wait_s: self._service.event_feed.page(search, cache_key, last, wait_s)
 
-    def follow_run(self, run_id: str, after: int, in_thread: InThread, *, resumed: bool) -> NextPage:
-        """Returns a function that waits for the next matching events of one run."""
-        stream = RUN_PREFIX + run_id
+    def follow_stream(self, stream: str, after: int, in_thread: InThread, *, resumed: bool) -> NextPage:
+        """Returns a function that waits for the next matching events of one run or entity."""
         follower = RunFollower(self._streaming_reader(), stream, after, resumed=resumed)
         has_read = False
 

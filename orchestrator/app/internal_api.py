@@ -26,9 +26,9 @@ from orchestrator.coordination.decisions.api import Decision
 from orchestrator.coordination.decisions.status import DecisionStatus
 from orchestrator.coordination.facts import queries as fact_queries
 from orchestrator.errors import Conflict, InvalidInput, NotFound, Refused, Unreachable, WaitTimeout
-from orchestrator.events.decoding import EVENT_TYPES
+from orchestrator.events.decoding import EVENT_TYPES, decode
 from orchestrator.events.envelope import RUN_PREFIX, Event
-from orchestrator.events.types import Action
+from orchestrator.events.types import Action, RunStarted
 from orchestrator.history.log_reader import RunFollower
 from orchestrator.history.replay import Frame
 from orchestrator.history.search import EventSearch
@@ -45,7 +45,7 @@ from orchestrator.rules.state import OPEN_STATUSES
 from orchestrator.saga.codec import Codec
 from orchestrator.saga.debounce import Debounce
 from orchestrator.saga.fact import Fact
-from orchestrator.store import archive, schema
+from orchestrator.store import archive, log, schema
 from orchestrator.store import artifacts as store_artifacts
 from orchestrator.store.database import OpenMode
 from orchestrator.store.database_url import database_at
@@ -243,6 +243,13 @@ def ended_runs(app: Orchestrator, ids: Sequence[str]) -> dict[str, str]:
         for stream, run in found.items()
         if run.status not in OPEN_STATUSES
     }
+
+
+def entity_of(run: Run) -> tuple[str, str] | None:
+    """Returns the name and key of the entity whose handler a run executes, or None for any other run."""
+    [first] = run._runtime.read(lambda connection, _: log.of_stream(connection, RUN_PREFIX + run.id, limit=1))
+    source = started.source if isinstance(started := decode(first), RunStarted) else None
+    return (source.entity, source.key or "") if source and source.entity else None
 
 
 def runs_after(app: Orchestrator, run_id: str) -> Iterator[str]:

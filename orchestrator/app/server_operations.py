@@ -31,9 +31,10 @@ from orchestrator.queries import delegated_claims, runs
 from orchestrator.queries.escalations import EscalationFilter, parse_id
 from orchestrator.queries.projection_rows import TaskFields
 from orchestrator.queries.run_status import RunStatus, StepPhase, item_phases
-from orchestrator.rules.state import RunState
+from orchestrator.rules.state import OPEN_STATUSES, RunState
 from orchestrator.saga import codec_metadata
 from orchestrator.store import artifacts as store_artifacts
+from orchestrator.store import log
 from orchestrator.store.content_store import FolderUnavailable, MissingFile
 
 # The progress that tasks report is not in the events. It is read for a run with at most this many tasks.
@@ -91,6 +92,26 @@ def run_status(app: Orchestrator, run_id: str) -> RunStatus:
 def run_status_name(app: Orchestrator, run_id: str) -> str:
     """Returns only the name of a run's status, such as "running", without reading the run's steps."""
     return Run(app._runtime, run_id)._brief_status().status
+
+
+class PublishedLookup(NamedTuple):
+    """A `PublishedLookup` has, in `found`, the one value that a run has published under a name, if any.
+
+    `version` and `is_open` describe the run just before the value was read.
+    """
+
+    found: list[Any]
+    version: int
+    is_open: bool
+
+
+def look_up_published(app: Orchestrator, run_id: str, name: str) -> PublishedLookup:
+    """Reads the value that a run has last published under this name, as plain JSON, without waiting."""
+    name, stream = check_name(name, "A published value's name"), RUN_PREFIX + check_name(run_id, "The id")
+    version = app._runtime.read(lambda connection, _: log.versions(connection, [stream]))[stream]
+    is_open = run_status_name(app, run_id) in OPEN_STATUSES
+    found = app._runtime.read(lambda connection, _: runs.published(connection, stream, name))
+    return PublishedLookup(list(map(codec_metadata.remove, found)), version, is_open)
 
 
 def run_frames(run: Run, after: int, until: int | datetime | None) -> Iterator[Frame]:

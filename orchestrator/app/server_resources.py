@@ -12,9 +12,12 @@ from orchestrator.app.claim import ClaimReporter
 from orchestrator.app.claim_waiters import ClaimWaiters, Reauthorize, Task
 from orchestrator.app.event_feed import EventFeed, LogWatcher
 from orchestrator.app.orchestrator import Orchestrator
+from orchestrator.app.server_operations import PublishedLookup, look_up_published
 from orchestrator.app.stats import StatsSampler
 from orchestrator.backoff import Backoff
+from orchestrator.clock import steady
 from orchestrator.errors import DefinitionError, StoreError, short_repr
+from orchestrator.events.envelope import RUN_PREFIX
 from orchestrator.read_timeouts import Timeout
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import LOCK_WAIT_S, Busy, Database
@@ -86,6 +89,16 @@ class Service:
         """
         agent = for_agent(worker, queue, lease_s, tags)
         return await self.claim_waiters.claim(access, agent, wait_s, reauthorize)
+
+    async def wait_for_published(self, run_id: str, name: str, wait_s: float) -> PublishedLookup:
+        """Waits up to `wait_s` until a run has published a value under this name, or has ended."""
+        deadline = steady() + wait_s
+        while True:
+            lookup = await asyncio.to_thread(look_up_published, self.app, run_id, name)
+            if lookup.found or not lookup.is_open or (left_s := deadline - steady()) <= 0:
+                return lookup
+            if not await self.event_feed.wait_for_version(RUN_PREFIX + run_id, lookup.version, left_s):
+                return lookup
 
     def find_claim(self, access: Access, claim_id: str) -> ClaimReporter:
         """Returns the claim with this id. Raises `Forbidden` unless the caller may report on the claim."""

@@ -1,4 +1,4 @@
-"""This module holds the commands about entities, which are states under a key with handlers that change them."""
+"""This module holds the commands about entities, which are states with a key and handlers."""
 
 from __future__ import annotations
 
@@ -95,7 +95,7 @@ def get(
     check_int(limit, "--limit", 0, MAX_PAGE)
     with load_app(target, db, must_exist=True) as app:
         if target is not None:
-            app.entity(entity, key)
+            entity_operations.require_known(app, entity)
         show(entity_operations.details(app, entity, key, limit), _render_entity, as_json)
 
 

@@ -182,6 +182,7 @@ def _render_report(escalation: Escalation) -> RenderableType:
         ("input", report["input"]),
         ("failed", _what_failed(escalation)),
         ("item", report["item"]),
+        ("arguments", report["arguments"]),
         ("error", error_summary(report["error"])),
         ("why", report["why"]),
     ]
@@ -202,6 +203,7 @@ def _render_report(escalation: Escalation) -> RenderableType:
         (
             each["step"],
             each["status"],
+            each["arguments"],
             each["result"] or ", ".join(map("=".join, each["checkpoints"].items())),
         )
         for each in report["not_undone"]
@@ -209,7 +211,7 @@ def _render_report(escalation: Escalation) -> RenderableType:
     tables = (
         (("decided", "by", "reason"), decided),
         (("tried", "at", "worker", "error"), tried),
-        (("not undone", "status", "result"), not_undone),
+        (("not undone", "status", "arguments", "result"), not_undone),
     )
     result_hint = (
         ", the choice" if escalation.decision_id else ", and --app APP to check it against the step's type"

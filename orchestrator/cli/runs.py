@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 from datetime import datetime
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 from rich.console import Group, RenderableType
@@ -58,12 +59,14 @@ def status(
     as_json: flags.Json = False,
 ) -> None:
     """Show one run, or a summary of all runs, queues and workers."""
+    from orchestrator.app import internal_api
+
     with open_database(db, None if at is None else archive) as app:
         if run is not None:
             handle = app.get(run)
             show(
                 handle.status() if at is None else handle.replay(argument_parsing.point(at, "--at")),
-                render_run,
+                partial(render_run, entity=internal_api.entity_of(handle)),
                 as_json,
             )
         elif at is None:
@@ -210,11 +213,15 @@ def cancel(
         show(handle.status(), render_run, as_json)
 
 
-def render_run(run: RunStatus) -> RenderableType:
-    """Formats one run in full: its fields, and then a table of its steps."""
+def render_run(run: RunStatus, entity: tuple[str, str] | None = None) -> RenderableType:
+    """Formats one run in full: its fields, and then a table of its steps and calls.
+
+    `entity` has the name and key of the entity whose handler the run executes.
+    """
     fields = [
         ("run", run.id),
         ("parent", run.parent),
+        ("entity", entity and " ".join(entity)),
         ("saga", f"{run.saga} (version {run.saga_version})"),
         ("status", coloured(run.status) + text(f" at version {run.version}")),
         ("input", short_json(run.input)),
@@ -266,7 +273,7 @@ def why_not_completed(run: RunStatus) -> str | None:
 
 
 def _steps_to_show(steps: dict[str, StepStatus]) -> dict[str, StepStatus]:
-    """Returns a run's steps and calls in order. Of very many, it keeps the first, the last and the unusual."""
+    """Returns a run's steps and calls in order. Of many, it keeps the first, last, failed and open."""
     if len(steps) <= _MAX_STEPS_SHOWN:
         return steps
     names, part = list(steps), _MAX_STEPS_SHOWN // 5

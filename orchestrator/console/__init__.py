@@ -1,4 +1,4 @@
-"""This package is the operator's web console: its static files, and the data behind a run's page.
+"""This package is the operator's web console: its static files, and the data behind its larger pages.
 
 `orchestrator.http.console_routes` serves both. The console acts through the public HTTP API.
 """

@@ -1,12 +1,15 @@
 """This module builds the JSON behind the console's page for one run, now or as of an earlier event."""
 
-from itertools import groupby
+from bisect import bisect_right
+from collections import Counter, defaultdict
+from itertools import groupby, islice
 from typing import Any
 
 from orchestrator.app import server_operations
 from orchestrator.app.orchestrator import Orchestrator
 from orchestrator.app.run import Run
 from orchestrator.app.server_operations import RunAtVersion
+from orchestrator.console.call_list import CallQuery, call_list
 from orchestrator.console.timeline import timeline_data
 from orchestrator.durations import to_datetime
 from orchestrator.events.decoding import decode
@@ -15,17 +18,21 @@ from orchestrator.events.descriptions import (
     EventDetails,
     describe,
     describe_event,
-    task_name,
 )
 from orchestrator.events.envelope import RUN_PREFIX, Record, to_event
+from orchestrator.events.types import StepCalled, TaskFailed
+from orchestrator.history.task_names import name_of, workflow_of
+from orchestrator.history.time_breakdown import TaskInterval
 from orchestrator.limits import storable
 from orchestrator.queries.escalations import format_id
 from orchestrator.queries.run_status import ErrorInfo, StepPhase, StepStatus
 from orchestrator.rules.escalations import allowed_resolutions
 from orchestrator.rules.graph import Node
-from orchestrator.rules.state import RunState
+from orchestrator.rules.state import RunState, TaskState
 from orchestrator.rules.state_machine import allowed_actions
-from orchestrator.text import json_text
+from orchestrator.rules.undo import is_final
+from orchestrator.saga import codec_metadata
+from orchestrator.text import json_text, name_with_actor
 
 _MAX_VALUE_CHARS = 4_000
 # The results and errors of all the steps share this many characters.
@@ -37,6 +44,9 @@ _MAX_LISTED = 20
 _MAX_DECISIONS = 5
 _MAX_ITEM_GROUPS = 2_000
 _MAX_CHANGES = 8
+_MAX_PUBLISHED = 50
+_MAX_ATTEMPTS = 10
+_MAX_ERROR_CHARS = 200
 # Events of these types get a mark under the history slider, with this CSS class.
 _MARK_TONES = {
     "TaskFailed": "failed",
@@ -44,21 +54,38 @@ _MARK_TONES = {
     "UndoStarted": "compensating",
     "TaskEscalated": "escalated",
     "EscalationResolved": "escalated",
+    "WorkCommitted": "completed",
+    "RunContinued": "running",
 }
 _RUN_FIELDS = (
     *("id", "saga", "saga_version", "status", "version", "labels"),
     *("parent", "created_at", "ended_at", "waiting_for"),
 )
 _STEP_FIELDS = "status", "attempts", "owner", "via", "items", "progress", "disputed"
-# An event's description already names its task, and the hash in `proof` means nothing to a reader.
-_HIDDEN_EVENT_FIELDS = {"task", "step", "compensation", "role", "index", "proof"}
+# An event's description already names its task. The other fields serve only to check a claim or a replay.
+_HIDDEN_EVENT_FIELDS = {
+    "task",
+    "step",
+    "compensation",
+    "role",
+    "index",
+    "proof",
+    "place",
+    "required",
+    "asked",
+}
+# A call's settings would leave no room for its arguments.
+_HIDDEN_CALL_FIELDS = {*_HIDDEN_EVENT_FIELDS, "plan", "name", "function", "of", "trace"}
 
 
-def run_page_data(app: Orchestrator, run_id: str, version: int | None) -> dict[str, Any]:
+def run_page_data(app: Orchestrator, run_id: str, version: int | None, query: CallQuery) -> dict[str, Any]:
     """Returns everything that the web console shows of a run, as of `version` or else of the latest event."""
     run = server_operations.run_at_version(app, run_id, version)
     state, records = run.state, run.records
     nearby = records[max(state.version - _EVENTS_BEFORE, 0) : state.version + _EVENTS_AFTER]
+    calls, source, plan = call_list(run, query), state.source, state.graph.plan
+    continued = [each.version for each in records if each.type == "RunContinued"]
+    began_us = records[state.continued_version - 1].at_us if state.continued_version else state.created_us
     return {
         **{name: getattr(run.status, name) for name in _RUN_FIELDS},
         "latest": len(records),
@@ -69,13 +96,21 @@ def run_page_data(app: Orchestrator, run_id: str, version: int | None) -> dict[s
         "decisions": _awaited_decisions(state),
         "children": len(state.children),
         "steps": _steps(run),
+        "error_step": state.error_step,
+        "is_workflow": plan.workflow,
+        "calls": calls and calls | _calls(run, calls["entries"], query.chosen),
+        "rounds": _rounds(continued, state),
+        "published": _published(state),
+        "more_published": max(len(state.published) - _MAX_PUBLISHED, 0),
+        "entity": source and source.entity and {"entity": source.entity, "key": source.key},
+        "caller": source and source.caller,
         "escalations": [_escalation(state, each) for each in list(state.escalations)[:_MAX_LISTED]],
         "more_escalations": max(len(state.escalations) - _MAX_LISTED, 0),
         "causes": run.explanation.causes,
         "waiting": run.explanation.waiting,
         "seconds": run.explanation.seconds,
-        "timeline": timeline_data(run.attempts, state, run.now_us),
-        "events": list(map(_event, nearby)),
+        "timeline": timeline_data(run.attempts, state, began_us, run.now_us),
+        "events": [_event(each, workflow_of(plan)) for each in nearby],
         "marks": _marks(records),
     }
 
@@ -113,6 +148,79 @@ def _steps(run: RunAtVersion) -> list[dict[str, Any]]:
     ]
 
 
+def _calls(run: RunAtVersion, entries: list[dict[str, Any]], chosen: str | None) -> dict[str, Any]:
+    """Returns the statuses of all of a run's calls, and the details of those listed and the one chosen."""
+    state = run.state
+    own = {task.node.name: task for task in state.tasks.values() if task.call is not None}
+    listed = [each["name"] for each in entries if each["kind"] == "call"]
+    names = dict.fromkeys(name for name in (*listed, chosen, state.error_step) if name in own)
+    attempts: dict[str, list[TaskInterval]] = {name: [] for name in names}
+    for each in run.attempts:
+        if each.task.node.name in attempts:
+            attempts[each.task.node.name].append(each)
+    max_chars = min(_TOTAL_VALUE_CHARS // max(len(names), 1), _MAX_VALUE_CHARS)
+    statuses = [run.status.steps[name].status for name in own]
+    return {
+        "count": len(own),
+        "items": Counter(statuses),
+        "item_groups": _item_groups(statuses),
+        "details": [_call(run, own[name], attempts[name], max_chars) for name in names],
+    }
+
+
+def _call(run: RunAtVersion, task: TaskState, periods: list[TaskInterval], max_chars: int) -> dict[str, Any]:
+    assert task.call is not None
+    # A step that calls steps or waits is claimed several times in one attempt.
+    attempts: dict[tuple[int, int], list[TaskInterval]] = defaultdict(list)
+    for each in periods:
+        attempts[each.task.id, each.attempt].append(each)
+    arguments = codec_metadata.remove(task.call.arguments)
+    return {
+        **_step(task.node, run.status.steps[task.node.name], max_chars),
+        "arguments": json_text(arguments, max_chars) if arguments else None,
+        "is_final": is_final(run.state, task),
+        "history": [_attempt(run, each) for each in list(attempts.values())[-_MAX_ATTEMPTS:]],
+    }
+
+
+def _attempt(run: RunAtVersion, periods: list[TaskInterval]) -> dict[str, Any]:
+    """Describes one attempt of a call, or of its compensation or fallback, given the periods that it ran."""
+    first, last = periods[0], periods[-1]
+    ending = decode(run.records[last.end_version - 1]) if last.has_failed else None
+    return {
+        "role": first.task.role,
+        "attempt": first.attempt,
+        "worker": last.worker and name_with_actor(last.worker, last.via),
+        "outcome": last.outcome,
+        "seconds": (last.end_us - first.start_us) / 1e6,
+        "version": first.version,
+        "error": storable(str(ending.error), _MAX_ERROR_CHARS) if isinstance(ending, TaskFailed) else None,
+    }
+
+
+def _rounds(continued: list[int], state: RunState) -> dict[str, Any] | None:
+    """Says which round is shown of a run that has continued as new. `continued` has those events' versions.
+
+    `before` is the last version of the round before, and `after` that of the round after, unless it is open.
+    """
+    if not continued:
+        return None
+    ended = bisect_right(continued, state.version)
+    return {
+        "number": ended + 1,
+        "count": len(continued) + 1,
+        "before": continued[ended - 1] - 1 if ended else None,
+        "after": continued[ended + 1] - 1 if ended + 1 < len(continued) else None,
+    }
+
+
+def _published(state: RunState) -> list[tuple[str, str]]:
+    return [
+        (name, json_text(codec_metadata.remove(value), _MAX_EVENT_DATA_CHARS, indent=None))
+        for name, value in islice(state.published.items(), _MAX_PUBLISHED)
+    ]
+
+
 def _step(node: Node, step: StepStatus, max_chars: int) -> dict[str, Any]:
     return {
         **{name: getattr(step, name) for name in _STEP_FIELDS},
@@ -144,23 +252,20 @@ def _escalation(state: RunState, version: int) -> dict[str, Any]:
     task, why = state.escalations[version]
     return {
         "id": format_id((RUN_PREFIX + state.id, version)),
-        "what": task_name(task.node.name, task.role, task.index),
+        "what": name_of(state.graph.plan, task),
         "why": ESCALATION_REASONS[why],
         "error": task.error and str(task.error),
         "actions": allowed_resolutions(state, task),
     }
 
 
-def _event(record: Record) -> dict[str, Any]:
+def _event(record: Record, workflow: str | None) -> dict[str, Any]:
     payload = decode(record)
     event = to_event(record, payload)
-    data = (
-        event.data
-        if event.emitted
-        else payload.model_dump(exclude_defaults=True, exclude=_HIDDEN_EVENT_FIELDS)
-    )
+    hidden = _HIDDEN_CALL_FIELDS if isinstance(payload, StepCalled) else _HIDDEN_EVENT_FIELDS
+    data = event.data if event.emitted else payload.model_dump(exclude_defaults=True, exclude=hidden)
     return {
         **{name: getattr(event, name) for name in ("version", "at", "type", "actor")},
-        "description": str(describe(payload, EventDetails(record.stream, record.actor))),
+        "description": str(describe(payload, EventDetails(record.stream, record.actor, workflow=workflow))),
         "data": json_text(data, _MAX_EVENT_DATA_CHARS, indent=None) if data else "",
     }

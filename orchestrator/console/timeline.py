@@ -4,10 +4,12 @@ A track shows each attempt as a bar. A track with too many attempts shows a hist
 """
 
 from collections import defaultdict
+from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from orchestrator.events.descriptions import task_name
+from orchestrator.events.plan import Plan
+from orchestrator.history.task_names import name_of
 from orchestrator.history.time_breakdown import TaskInterval
 from orchestrator.rules.state import RunState
 from orchestrator.text import name_with_actor
@@ -25,12 +27,15 @@ class _Extent(NamedTuple):
     width: float
 
 
-def timeline_data(attempts: list[TaskInterval], state: RunState, now_us: int) -> dict[str, Any]:
+def timeline_data(
+    attempts: list[TaskInterval], state: RunState, began_us: int, now_us: int
+) -> dict[str, Any]:
     """Returns the JSON for the console's timeline of a run's task attempts.
 
     The timeline begins when the run's first task was claimed, and its length is in the field `seconds`.
+    `began_us` is when the run started, or last continued as new.
     """
-    first_us = min((each.start_us for each in attempts), default=state.created_us)
+    first_us = min((each.start_us for each in attempts), default=began_us)
     last_us = max((each.end_us for each in attempts), default=first_us)
     length_us = max(max(last_us, now_us if state.ended_us is None else state.ended_us) - first_us, 1)
     tracks: dict[str | None, list[TaskInterval]] = defaultdict(list)
@@ -39,13 +44,17 @@ def timeline_data(attempts: list[TaskInterval], state: RunState, now_us: int) ->
         has_room = worker in tracks or len(tracks) < _MAX_WORKERS
         tracks[worker if has_room else None].append(each)
     return {
-        "waited": (first_us - state.created_us) / 1e6,
+        "waited": (first_us - began_us) / 1e6,
         "seconds": length_us / 1e6,
-        "tracks": [_track(worker, own, first_us, length_us) for worker, own in tracks.items()],
+        "tracks": [
+            _track(state.graph.plan, worker, own, first_us, length_us) for worker, own in tracks.items()
+        ],
     }
 
 
-def _track(worker: str | None, attempts: list[TaskInterval], start_us: int, length_us: int) -> dict[str, Any]:
+def _track(
+    plan: Plan, worker: str | None, attempts: list[TaskInterval], start_us: int, length_us: int
+) -> dict[str, Any]:
     """Returns the JSON for one worker's track on a run's timeline.
 
     Only a limited number of workers get a track of their own. `worker` is None for the track of all the rest.
@@ -54,9 +63,11 @@ def _track(worker: str | None, attempts: list[TaskInterval], start_us: int, leng
         _Extent(min(max((each.start_us - start_us) / length_us, 0), 1), each.length_us / length_us)
         for each in attempts
     ]
-    track = {"worker": worker, "count": len(attempts), "failed": sum(each.has_failed for each in attempts)}
+    # A function that waits, or calls a step, is claimed several times in one attempt.
+    count = len({(each.task.id, each.attempt) for each in attempts})
+    track = {"worker": worker, "count": count, "failed": sum(each.has_failed for each in attempts)}
     if len(attempts) <= _MAX_BARS and (rows := _assign_rows(attempts)):
-        return track | {"attempts": list(map(_bar, attempts, extents, rows))}
+        return track | {"attempts": list(map(partial(_bar, plan), attempts, extents, rows))}
     return track | {"histogram": _histogram(attempts, extents)}
 
 
@@ -71,11 +82,11 @@ def _assign_rows(attempts: list[TaskInterval]) -> list[int] | None:
     return rows if len(row_ends) <= _MAX_ROWS else None
 
 
-def _bar(attempt: TaskInterval, extent: _Extent, row: int) -> dict[str, Any]:
+def _bar(plan: Plan, attempt: TaskInterval, extent: _Extent, row: int) -> dict[str, Any]:
     task = attempt.task
     return {
         "step": task.node.name,
-        "what": task_name(task.node.name, task.role, task.index),
+        "what": name_of(plan, task),
         "attempt": attempt.attempt,
         "outcome": attempt.outcome,
         "tone": _tone(attempt),

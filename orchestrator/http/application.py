@@ -18,11 +18,13 @@ from orchestrator.http import console_routes, error_responses
 from orchestrator.http.api import (
     claims,
     decisions,
+    entities,
     escalations,
     events,
     facts_and_markers,
     history,
     maintenance,
+    published,
     queues,
     runs,
     server_info,
@@ -56,12 +58,14 @@ def create_app(app: Orchestrator, *, token: str | None = None, hosts: Iterable[s
 
 def build_app(server: ServerState, hosts: Iterable[str]) -> FastAPI:
     """Returns the ASGI application, given the objects that its routes share, such as the authenticator."""
-    # A path parameter also matches slashes, so longer paths go first: `history` and `events` before `runs`.
+    # A path parameter also matches slashes, so the modules with longer paths go first.
     modules = [
         claims,
+        published,
         history,
         events,
         runs,
+        entities,
         facts_and_markers,
         decisions,
         escalations,

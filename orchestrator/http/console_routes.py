@@ -14,6 +14,8 @@ from orchestrator.app import internal_api
 from orchestrator.app.authentication import SESSION_S, Unauthorized
 from orchestrator.app.authorization import Forbidden
 from orchestrator.console import static_files
+from orchestrator.console.call_list import CallQuery
+from orchestrator.console.entity_page import event_rows
 from orchestrator.console.run_page import changes_since, run_page_data
 from orchestrator.errors import NotFound
 from orchestrator.events.envelope import RUN_PREFIX
@@ -24,6 +26,7 @@ from orchestrator.http.parameters import After, AfterVersion, Limit, PathName
 from orchestrator.http.permissions import (
     PUBLIC,
     READ,
+    can_read_entity,
     can_read_run,
     checked_in_route,
     no_private_data,
@@ -38,6 +41,7 @@ data_routes = RouteGroup(None, prefix="/console/data")
 page_routes = RouteGroup(None, prefix="")
 
 Version = Annotated[int | None, Query(ge=1, le=MAX_COUNT)]
+Offset = Annotated[int | None, Query(ge=0, le=MAX_COUNT)]
 
 # A run's page is refreshed this often even without new events, because what the run waits for can change.
 _REFRESH_S = 3
@@ -59,7 +63,9 @@ async def session(call: Call) -> Response:
             "acts_as": None if caller.acts_as is None else sorted(caller.acts_as),
             "narrowed": caller.restriction and str(caller.restriction),
             "database": internal_api.database_name(call.app),
-            "sagas": call.access.sagas(),
+            "sagas": call.access.sagas(with_handlers=True),
+            "entities": call.access.readable_entities(),
+            "handlers": {entity: list(own) for entity, own in call.access.handlers(call=True).items()},
         }
     )
 
@@ -85,18 +91,37 @@ def run_changes(call: Call, id: PathName, after: AfterVersion = 0) -> Response:
 
 
 @data_routes("GET /runs/{id}", READ, can_read_run)
-async def run_page(call: Call, id: PathName, at: Version = None, seen: Version = None) -> Response:
+async def run_page(
+    call: Call,
+    id: PathName,
+    at: Version = None,
+    seen: Version = None,
+    only_if_changed: bool = False,
+    offset: Offset = None,
+    find: str = "",
+    step: str | None = None,
+) -> Response:
     """Returns the data for the console's page about one run.
 
     `seen` is the run's version that the browser already has. With it, the request first waits a few seconds
-    for a later version.
+    for a later version. If none comes, `only_if_changed` asks for an empty response, which spares the server
+    from replaying the run. `offset`, `find` and `step` pick a page of the run's calls.
     """
     run_id = check_name(id, "The id")
     if seen is not None:
         wait = call.service.event_feed.wait_for_version(RUN_PREFIX + run_id, seen, _REFRESH_S)
-        if await call.long_poll(wait) is None:
+        has_changed = await call.long_poll(wait)
+        if has_changed is None or (only_if_changed and not has_changed):
             return Response(status_code=204)
-    return await run_in_threadpool(lambda: json_response(run_page_data(call.app, run_id, at)))
+    query = CallQuery(offset, find, step)
+    return await run_in_threadpool(lambda: json_response(run_page_data(call.app, run_id, at, query)))
+
+
+@data_routes("GET /entities/{entity}/{key}/events", READ, can_read_entity)
+def entity_events(
+    call: Call, entity: PathName, key: PathName, after: AfterVersion = 0, limit: Limit = 20
+) -> Response:
+    return json_response(event_rows(call.app, entity, key, after, limit))
 
 
 @page_routes("GET /", PUBLIC)

@@ -15,7 +15,7 @@ from orchestrator.app.authorization import Access
 from orchestrator.app.server_resources import Service
 
 Scopes = tuple[str, ...]
-# The last argument is the route's path parameter, or an empty string if the route has none.
+# The last argument is the route's first path parameter, or an empty string if the route has none.
 Check = Callable[[Service, Access, str], Awaitable[None]]
 
 PUBLIC: Scopes = ()
@@ -65,6 +65,8 @@ def _subject_check(check: Callable[[Access, str], object], *, must_exist: bool =
 holds_claim: Check = Service.check_claim
 can_read_run = _subject_check(Access.run)
 can_change_run = _subject_check(partial(Access.run, change=True), must_exist=True)
+can_read_entity = _subject_check(Access.check_entity)
+can_call_entity = _subject_check(Access.check_handler)
 can_read_decision = _subject_check(Access.decision)
 can_join_decision = _subject_check(Access.decision, must_exist=True)
 can_change_decision = _subject_check(partial(Access.decision, change=True), must_exist=True)

@@ -1,6 +1,7 @@
 """This module builds JSON responses: single values, values with an `ETag`, and pages of a list."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from operator import attrgetter
 from typing import Any, TypeVar
 from urllib.parse import urlencode
 
@@ -58,19 +59,20 @@ def page_response(request: Request, entries: Iterable[PageEntry], limit: int) ->
 
 
 def read_in_batches(
-    fetch: Callable[[Any, int], Sequence[T]], cursor_field: str, after: object, limit: int
+    fetch: Callable[[Any, int], Sequence[T]], cursor: str | Callable[[T], object], after: object, limit: int
 ) -> Iterator[PageEntry]:
     """Yields the items of a paginated list, each with its cursor, and reads them a few at a time.
 
-    `fetch(after, count)` returns the items after a cursor. `cursor_field` names the attribute of an item that
-    serves as its cursor.
+    `fetch(after, count)` returns the items after a cursor. `cursor` names the attribute of an item that
+    serves as its cursor, or is a function that returns an item's cursor.
     """
+    cursor_of = attrgetter(cursor) if isinstance(cursor, str) else cursor
     count = min(limit + 1, _FIRST_BATCH_SIZE)
     # A short batch does not mean the end, because an item that cannot be read is left out of its batch.
     while batch := fetch(after, count):
         count = min(limit + 1, _BATCH_SIZE)
-        yield from ((getattr(each, cursor_field), each) for each in batch)
-        after = getattr(batch[-1], cursor_field)
+        yield from ((cursor_of(each), each) for each in batch)
+        after = cursor_of(batch[-1])
 
 
 def relative_url(request: Request, path: str) -> str:

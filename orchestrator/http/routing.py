@@ -30,6 +30,7 @@ from orchestrator.http.parameters import decode_segment
 from orchestrator.http.permissions import Check, Scopes, unrestricted_only
 from orchestrator.http.requests import ParsedRequest, read_json, while_connected
 
+T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 Handler = Callable[[Request], Coroutine[Any, Any, Response]]
 
@@ -90,7 +91,7 @@ class CallContext:
         check_not_expired(self.caller)
         await authorize(self.server.authenticator, self.request, self.required_scopes)
 
-    async def long_poll(self, wait: Coroutine[Any, Any, bool]) -> bool | None:
+    async def long_poll(self, wait: Coroutine[Any, Any, T]) -> T | None:
         """Awaits `wait`, and returns its result, or None if the client has disconnected.
 
         Raises if the server has too many long polls, or if the token is no longer valid afterwards.
@@ -222,8 +223,8 @@ class RouteGroup:
 
         def add(endpoint: F) -> F:
             self.router.add_api_route(
-                # An id may contain slashes.
-                re.sub(r"\{(\w+)\}", r"{\1:path}", path),
+                # The last parameter may contain slashes. In an earlier one, they must be percent-encoded.
+                re.sub(r"\{(\w+)\}(?!.*\{)", r"{\1:path}", path),
                 endpoint,
                 methods=[method],
                 response_model=returns,

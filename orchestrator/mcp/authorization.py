@@ -4,9 +4,9 @@ Over HTTP, the caller is the holder of the request's token. Over standard input,
 runs the process, and may do anything.
 """
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, TypeVarTuple
 
 from mcp.server.mcpserver import Context
 
@@ -14,6 +14,8 @@ from orchestrator.app.authorization import Access
 from orchestrator.app.claim_waiters import Reauthorize
 from orchestrator.app.server_resources import Service
 
+T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
 F = TypeVar("F", bound=Callable[..., Any])
 
 # The request's `HttpCall` is stored under this key of the ASGI scope.
@@ -55,6 +57,19 @@ class CallerResolver:
     def acting_name(self, ctx: Context, requested: str | None) -> str:
         """Returns the name under which the MCP tool's caller takes part in a vote or an auction."""
         return self.access(ctx).caller.acting_name(self._or_local_name(ctx, requested))
+
+    async def long_poll(
+        self, ctx: Context, wait: Callable[[*Arguments], Awaitable[T]], *arguments: *Arguments
+    ) -> T:
+        """Awaits `wait(*arguments)`, and returns its result.
+
+        Raises if the server has too many long polls, or if the caller's token is no longer valid afterwards.
+        """
+        with self._service.log_watcher.count_waiter():
+            result = await wait(*arguments)
+        if call := http_call_of(ctx):
+            await call.reauthorize()
+        return result
 
     def _or_local_name(self, ctx: Context, requested: str | None) -> str | None:
         return self._local_name if requested is None and http_call_of(ctx) is None else requested

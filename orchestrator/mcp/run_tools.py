@@ -8,15 +8,17 @@ from anyio import to_thread
 from mcp.server.mcpserver import Context
 from pydantic import Field
 
-from orchestrator.app import server_operations
+from orchestrator.app import internal_api, server_operations
 from orchestrator.app.claim import ClaimReporter
 from orchestrator.app.fail_fast_collections import FailFastDict, FailFastList
 from orchestrator.app.server_resources import Service
+from orchestrator.errors import InvalidInput
 from orchestrator.limits import MAX_WAIT_S
 from orchestrator.mcp.authorization import CallerResolver, ToolPermission, http_call_of
 from orchestrator.mcp.replies import MAX_REPLY_CHARS, value_part
 from orchestrator.mcp.strict_arguments import JsonValue, Offset
 from orchestrator.queries.run_status import step_named
+from orchestrator.saga.debounce import Debounce
 
 # This is longer than the usual lease, because a model takes longer than a program does.
 _LEASE_S = 300
@@ -44,7 +46,8 @@ class RunTools:
             {"name": each.name, "after": each.after, "queue": each.do.queue, "for_agents": each.remote}
             for each in plan.steps
         ]
-        return {"saga": saga, "input_schema": input_schema, "steps": steps}
+        # A workflow's one entry stands for its function, whose calls are known only once it runs.
+        return {"saga": saga, "input_schema": input_schema, "steps": [] if plan.workflow else steps}
 
     @ToolPermission(allows_restricted=True)
     def start_run(
@@ -53,10 +56,25 @@ class RunTools:
         saga: str,
         input: JsonValue = None,
         id: str | None = None,
-        labels: FailFastDict[str] | None = None,
+        labels: FailFastDict[str | int | float] | None = None,
+        debounce_key: Annotated[
+            str | None, Field(description="Starts with this key give one run, which gets the last input.")
+        ] = None,
+        debounce_period: Annotated[
+            float | None, Field(description="That run begins after this many seconds without a start.")
+        ] = None,
+        debounce_max_wait: Annotated[
+            float | None, Field(description="That run begins at most this many seconds after the first.")
+        ] = None,
     ) -> dict[str, Any]:
         """Starts a run of a saga. Pass an `id` to make this safe to repeat."""
-        return self._run_reply(self._callers.access(ctx).start(saga, input=input, id=id, labels=labels).id)
+        debounce = None
+        if debounce_key is not None and debounce_period is not None:
+            debounce = Debounce(debounce_key, debounce_period, debounce_max_wait)
+        elif (debounce_key, debounce_period, debounce_max_wait) != (None, None, None):
+            raise InvalidInput("A debounce needs both debounce_key and debounce_period.")
+        run = self._callers.access(ctx).start(saga, input=input, id=id, labels=labels, debounce=debounce)
+        return self._run_reply(run.id)
 
     @ToolPermission(allows_restricted=True)
     def enqueue_task(
@@ -182,6 +200,32 @@ class RunTools:
             return value_part(status.input, offset)
         _, found = step_named(status, step)
         return {"step_status": found.status, **value_part(app.artifact(found.result), offset)}
+
+    @ToolPermission(allows_restricted=True)
+    async def read_published(
+        self,
+        ctx: Context,
+        run_id: str,
+        name: Annotated[
+            str | None, Field(description="The value to read. Without it, lists the names.")
+        ] = None,
+        wait: Annotated[float, Field(ge=0, le=MAX_WAIT_S, description="Seconds to wait for it.")] = 0,
+        offset: Offset = 0,
+    ) -> dict[str, Any]:
+        """Returns a value that a run has published. A large value comes in parts of its JSON text."""
+        access = self._callers.access(ctx)
+        await to_thread.run_sync(access.run, run_id)
+        if name is None:
+            return {
+                "names": list(await to_thread.run_sync(internal_api.published_values, access.app, run_id))
+            }
+        lookup = await self._callers.long_poll(ctx, self._service.wait_for_published, run_id, name, wait)
+        if lookup.found:
+            return {"published": True, **value_part(lookup.found[0], offset)}
+        return {
+            "published": False,
+            "note": "Ask again, with wait." if lookup.is_open else "The run has ended.",
+        }
 
     @ToolPermission(allows_restricted=True)
     def read_task(

@@ -117,12 +117,15 @@ def _page(
         query = with_labels(query.where(RUNS.c.stream == run), wanted.labels or {})
     for column, value in (
         (RUNS.c.saga, wanted.saga),
-        (step, wanted.step),
         (run if wanted.version is None else stream, wanted.stream),
         (version, wanted.version),
     ):
         if value is not None:
             query = query.where(column == value)
+    if wanted.step is not None:
+        # A step's name also stands for its later calls, such as "charge#2".
+        later_call = f"{wanted.step}#"
+        query = query.where((step == wanted.step) | (func.substr(step, 1, len(later_call)) == later_call))
     if wanted.restriction is not None:
         query = query.where(wanted.restriction.condition_for_stream(run))
     if after is not None:

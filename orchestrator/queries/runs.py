@@ -315,7 +315,7 @@ def claim_is_current(
     """Checks cheaply that the worker which claimed a task may still begin new work for it.
 
     False is not final: the caller must then consult the run's full state. `stops` says whether this task must
-    stop when its run is being undone. `has_timeout` says that its time to stop, if any, can only be a timeout.
+    stop when its run is being undone. `has_timeout` says that only a timeout can set its time to stop.
     """
     for phase, current_fence, revoke_us, outcome in connection.rows(_CLAIM, stream=stream, task=task):
         is_held = (phase, current_fence) == ("running", fence) and (

@@ -1,13 +1,14 @@
 """This module limits an access token to certain sagas and queues, and filters queries accordingly."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from pydantic_core import to_json
 from sqlalchemy import ColumnElement, and_, bindparam, func, or_, select
 
-from orchestrator.events.envelope import PLAN_PREFIX
-from orchestrator.events.plan import Plan
+from orchestrator.events.envelope import ENTITY_PREFIX, PLAN_PREFIX
+from orchestrator.events.plan import Plan, StepPlan
 from orchestrator.queries.ready_tasks import NOT_AVOIDED, ONLY_LANE, ORDER, TASK_ROWS, ReadyTask
 from orchestrator.store.connection import Connection
 from orchestrator.store.statement_builders import (
@@ -35,10 +36,13 @@ class TokenRestriction:
     """A `TokenRestriction` limits an access token to some sagas, some queues, or both.
 
     A field that is None allows everything. The name of a standalone task counts as the name of a saga.
+    `entities` has the kinds of entity whose events the token may read. Only the application's code can say
+    which those are, so a search of the event log fills it in.
     """
 
     sagas: tuple[str, ...] | None
     queues: tuple[str, ...] | None
+    entities: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         kinds = ("sagas", self.sagas), ("queues", self.queues)
@@ -59,12 +63,13 @@ class TokenRestriction:
         queues = (each.queue for each in (*actions, plan.on_escalation) if each)
         return self.has_saga(plan.saga) and (self.queues is None or any(map(self.has_queue, queues)))
 
-    def allows_changing(self, plan: Plan) -> bool:
+    def allows_changing(self, plan: Plan, called: Iterable[StepPlan] = ()) -> bool:
         """Returns whether the access token may start or change the runs of a saga.
 
-        The token must allow the saga, and the queue of every step and compensation.
+        The token must allow the saga, and the queue of every step and compensation. `called` has the steps
+        that the saga's functions call, which are not in its plan.
         """
-        queues = (each.queue for step in plan.steps for each in (step.do, step.undo) if each)
+        queues = (each.queue for step in (*plan.steps, *called) for each in (step.do, step.undo) if each)
         return self.has_saga(plan.saga) and all(map(self.has_queue, queues))
 
     def condition(self) -> ColumnElement[bool]:
@@ -89,15 +94,22 @@ class TokenRestriction:
         return and_(*conditions)
 
     def condition_for_stream(self, stream: ColumnElement[str]) -> ColumnElement[bool]:
-        """Returns an SQL condition that the access token may read the run named in the column `stream`."""
+        """Returns an SQL condition that the token may read the run or entity in the column `stream`."""
         run = select(RUNS.c.origin).where(RUNS.c.stream == stream, self.condition()).correlate_except(RUNS)
-        return run.scalar_subquery().is_not(None)
+        entities = (func.substr(stream, 1, len(each)) == each for each in self.entity_prefixes())
+        return or_(run.scalar_subquery().is_not(None), *entities)
+
+    def entity_prefixes(self) -> tuple[str, ...]:
+        """Returns how the streams begin of the entities whose events the access token may read."""
+        return tuple(f"{ENTITY_PREFIX}{each}:" for each in self.entities)
 
 
 def readable_streams(connection: Connection, restriction: TokenRestriction, streams: list[str]) -> set[str]:
-    """Returns the streams, among `streams`, of the runs that a restricted access token may read."""
+    """Returns the streams, among `streams`, of the runs and entities that a restricted token may read."""
     query = select(RUNS.c.stream).where(among(RUNS.c.stream, "streams"), restriction.condition())
-    return {stream for (stream,) in connection.rows(Statement(query, once=True), streams=streams)}
+    runs = {stream for (stream,) in connection.rows(Statement(query, once=True), streams=streams)}
+    prefixes = restriction.entity_prefixes()
+    return runs | {stream for stream in streams if stream.startswith(prefixes)}
 
 
 def count_readable_runs(connection: Connection, restriction: TokenRestriction) -> Counter[str]:

@@ -299,7 +299,7 @@ def test_empty_pages_say_what_to_do_and_fit_a_phone_in_the_dark(visit, serve, ap
             assert page.evaluate("document.documentElement.scrollWidth") == 360, place
             yield
 
-    for _ in each_page(*PAGES):
+    for _ in each_page(*PAGES, "entities"):
         expect(page.locator(".empty code, .empty a").first).to_be_visible()
     drained(app, ESCALATING, "long" * 100, id="r" * 200, labels={"k": "v" * 200})
     assert len(list(each_page(*PAGES, f"runs/{'r' * 200}"))) == 8

@@ -12,10 +12,11 @@ from tests.http.servers import TOKEN, Client, ok, problem
 OPEN = {"GET /healthz", "HEAD /healthz", "GET /sign-in", "POST /sign-in", "GET /sign-in/{name}"}
 # Written out here, so that a route cannot change its scope unnoticed. Any other GET is for `read` alone.
 ALSO_FOR_WORK = (
-    r"GET (/openapi.json|/api/v1/(runs/\{id\}(/result|/brief)?|(fact|marker|decision|artifact).*))"
+    r"GET (/openapi.json|/api/v1/(runs/\{id\}(/result|/brief|/published.*)?|"
+    r"entities/\{entity\}/\{key\}|(fact|marker|decision|artifact).*))"
 )
 FOR_WORK = r"POST /api/v1/(claims.*|markers.*|decisions/\{id\}/(ballots|proposals|bids|decline))"
-FOR_BOTH = r"(POST|PUT) /api/v1/(runs|run-batches|tasks|fact.*|votes|consensuses|auctions)"
+FOR_BOTH = r"(POST|PUT) /api/v1/(runs|run-batches|tasks|entities.*|fact.*|votes|consensuses|auctions)"
 
 
 def passes(route):

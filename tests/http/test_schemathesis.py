@@ -9,6 +9,7 @@ from schemathesis import GenerationMode
 from schemathesis.checks import not_a_server_error
 
 from tests.helpers import declined, drained, one_step
+from tests.http.carts import carts
 from tests.http.servers import TOKEN, for_agents
 
 EXAMPLES = int(os.environ.get("ORCHESTRATOR_TEST_SEEDS", 10))
@@ -16,7 +17,7 @@ EXAMPLES = int(os.environ.get("ORCHESTRATOR_TEST_SEEDS", 10))
 
 def test_no_request_gets_a_5xx(serve, make_app, monkeypatch):
     monkeypatch.setattr("orchestrator.http.parameters.MAX_WAIT_S", 0)
-    http = serve(app := make_app(for_agents(name="x")))
+    http = serve(app := make_app(for_agents(name="x"), entities=[carts("x")]))
     drained(app, one_step(declined, on_failure="escalate"), id="x")
     app.decisions.vote("x", voters=["admin", "x"], timeout=3600, default="x", authorities=["admin"])
     app.enqueue("x")

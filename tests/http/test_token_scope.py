@@ -11,6 +11,7 @@ import pytest
 from orchestrator import Queue, Saga
 from orchestrator.mcp import create_server
 from orchestrator.mcp.coordination_tools import CoordinationTools
+from orchestrator.mcp.entity_tools import EntityTools
 from orchestrator.mcp.run_tools import RunTools
 from tests.helpers import eventually
 from tests.http.conftest import both
@@ -65,7 +66,7 @@ def test_every_route_and_tool_has_a_rule_for_restricted_tokens(http, app):
     assert guarded(http) == {
         f"{method} {each.path_format}" for each in http.api.routes if each.check for method in each.methods
     }
-    methods = vars(RunTools) | vars(CoordinationTools)
+    methods = vars(RunTools) | vars(EntityTools) | vars(CoordinationTools)
     with_rule = {name for name, method in methods.items() if hasattr(method, "permission")}
     assert {tool.name for tool in asyncio.run(create_server(app).list_tools())} == with_rule
 

@@ -1,7 +1,10 @@
 // This module sends requests to the server. Paths are relative, so that the console works under any URL prefix.
 
-/** This describes the signed-in token. For a restricted token, `narrowed` says which sagas and queues it may use. */
-export const session = { name: "", scopes: [], csrf: "", database: "", sagas: [], acts_as: null, narrowed: null };
+/**
+ * This describes the signed-in token. For a restricted token, `narrowed` says which sagas and queues it may use.
+ * `entities` are the kinds of entity that it may read, and `handlers` has, by kind, the handlers that it may call.
+ */
+export const session = { name: "", scopes: [], csrf: "", database: "", sagas: [], entities: [], handlers: {}, acts_as: null, narrowed: null };
 
 /** A problem is an error response from the server. */
 export class Problem extends Error {

@@ -7,6 +7,7 @@ import { number } from "./format.js";
 export const pageUrl = (page, name = null, values = {}) =>
   `#/${page}${name == null ? "" : `/${segment(name)}`}${query(values)}`;
 export const link = (page, name) => h("a", { href: pageUrl(page, name) }, name);
+export const entityLink = ({ entity, key }, text = key) => h("a", { href: pageUrl("entities", `${entity}:${key}`) }, text);
 export const badge = (status) => h("span.badge", { class: status }, status);
 export const card = (title, ...content) => h("section.card", { "aria-label": title }, h("h2", title), content);
 export const heading = (title, ...beside) => h("div.row.apart", h("h1", title), h("div.row", beside));

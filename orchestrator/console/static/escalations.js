@@ -68,17 +68,18 @@ function entry({ id, run_id, decision_id, saga, step, at, version, report }, sel
       h("div.row", resolveButtons({ id, version, actions: report.actions, runId: decision_id == null ? run_id : null }))));
 }
 
-function reportDetails({ input, item, error, tried, decided, not_undone }) {
+function reportDetails({ input, item, arguments: given, error, tried, decided, not_undone }) {
   const part = (name, columns, rows) => rows.length > 0 && [h("h3", name), table(columns, rows)];
   return h("div.stack.tight",
-    definitionList({ Input: h("span.data", input), Item: item && h("span.data", item) }),
+    definitionList({ Input: h("span.data", input), Item: item && h("span.data", item), Arguments: given && h("span.data", given) }),
     part("What was tried", {
       When: (each) => dateTime(each.at), "#Attempt": (each) => each.attempt, Worker: (each) => nameWithToken(each.worker, each.via),
       Error: (each) => `${each.error.type}: ${each.error.message}`,
     }, tried),
     part("What was decided", { When: (each) => dateTime(each.at), By: (each) => nameWithToken(each.by ?? "policy", each.via), What: (each) => each.what, Why: (each) => each.reason }, decided),
     part("What is not undone", {
-      Step: (each) => each.step, Status: (each) => each.status, Result: (each) => each.result && h("span.data", each.result),
+      Step: (each) => each.step, Status: (each) => each.status, Arguments: (each) => each.arguments && h("span.data", each.arguments),
+      Result: (each) => each.result && h("span.data", each.result),
       Checkpoints: (each) => Object.entries(each.checkpoints).map(([name, value]) => h("div.data", `${name}: ${value}`)),
       Children: (each) => each.children.map((child) => h("div", link("runs", child))),
     }, not_undone),

@@ -85,8 +85,8 @@ function cells({ steps, cell, columns }) {
     [...groups].map(([status, indexes]) => h("path", { class: status, d: indexes.map(square).join("") })));
 }
 
-/** Draws the statuses of a step's items in order. One failed item among thousands is still drawn wide enough to see. */
-function strip({ items, item_groups: groups }) {
+/** Draws the statuses of a step's items, or a run's calls, in order. One failed item among thousands is still drawn wide enough to see. */
+export function strip({ items, item_groups: groups }) {
   const total = Object.values(items).reduce((a, b) => a + b, 0) || 1;
   let x = 0;
   const parts = (groups.length ? groups : Object.entries(items)).map(([status, count]) => ({ status, x: (x += count) - count, count }));

@@ -18,7 +18,7 @@ export function moveTo(route, version, redraw, delay = URL_DELAY_MS) {
   clearTimeout(timer);
   timer = setTimeout(() => {
     if (!location.hash.startsWith(pageUrl("runs", route.name))) return;
-    history.replaceState(null, "", pageUrl("runs", route.name, { ...route.values, at: version }));
+    history.replaceState(null, "", pageUrl("runs", route.name, { ...route.values, offset: null, at: version }));
     dispatchEvent(new Event("versionchosen"));
   }, delay);
 }

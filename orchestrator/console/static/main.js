@@ -6,6 +6,7 @@
 import { Problem, get, post, session } from "./api.js";
 import * as decisions from "./decisions.js";
 import { h, render, visible } from "./dom.js";
+import * as entities from "./entities.js";
 import * as facts from "./facts.js";
 import * as escalations from "./escalations.js";
 import * as overview from "./overview.js";
@@ -16,8 +17,8 @@ import * as runs from "./runs.js";
 import { capital } from "./format.js";
 import * as workers from "./workers.js";
 
-const LISTS = { overview, runs, escalations, workers, queues, decisions: decisions.all, facts: facts.all };
-const DETAILS = { runs: run, decisions: decisions.one, facts: facts.one };
+const LISTS = { overview, runs, entities: entities.all, escalations, workers, queues, decisions: decisions.all, facts: facts.all };
+const DETAILS = { runs: run, entities: entities.one, decisions: decisions.one, facts: facts.one };
 const UNRESTRICTED_ONLY = ["overview", "workers", "facts"];
 const REFRESH_MS = 2000;
 const [header, main, connectionError] = ["header", "main", "connection-error"].map((id) => document.getElementById(id));

@@ -1,10 +1,11 @@
 // This page shows one run, now or as of any of its events.
 
 import { resolveButtons, runButtons } from "./actions.js";
-import { get, segment } from "./api.js";
+import { get, segment, session } from "./api.js";
+import { calls } from "./calls.js";
 import { h } from "./dom.js";
 import { graph } from "./graph.js";
-import { pageUrl, badge, block, card, labels, link, notice, table, definitionList } from "./components.js";
+import { pageUrl, badge, block, card, code, entityLink, labels, link, notice, table, definitionList } from "./components.js";
 import { awaitedDecisions, children, loadRelated } from "./related.js";
 import { moveTo, historySlider } from "./history-slider.js";
 import { stepDetails } from "./step-details.js";
@@ -15,9 +16,13 @@ export const title = ({ name }) => name;
 
 export async function load({ name, values }, signal, previous) {
   const began = performance.now();
+  const { at, offset, find, step } = values;
+  // Only a new event can change the page of a run's past, or of a run that has ended and waits for nothing.
+  const isSettled = previous?.latest != null && (previous.version < previous.latest || (previous.ended_at != null && !previous.waiting.length));
+  const query = { at, offset, find, step, seen: previous?.latest, only_if_changed: isSettled || null };
   let run;
   try {
-    run = await get(`console/data/runs/${segment(name)}`, { at: values.at, seen: previous?.latest }, signal);
+    run = (await get(`console/data/runs/${segment(name)}`, query, signal)) ?? previous;
   } catch (error) {
     if (error.status !== 503) throw error;
     return { ...(await get(`api/v1/runs/${segment(name)}`, {}, signal)), historyError: error.message };
@@ -34,12 +39,20 @@ export function view(run, route, redraw) {
   const isPast = route.values.at != null;
   const chosen = route.chosen ?? (route.values.step == null ? null : [route.values.step]);
   const choose = (names) => {
-    Object.assign(route, { chosen: names, search: "", values: { ...route.values, step: names.length === 1 ? names[0] : null } });
+    const step = names.length === 1 ? names[0] : null;
+    const isLoaded = step == null || [...run.steps, ...(run.calls?.details ?? [])].some((each) => each.name === step);
+    // The list of calls stays where it is, unless it must move to the chosen call.
+    const isPaged = run.calls?.total > run.calls?.page_size;
+    const place = isLoaded ? { offset: isPaged ? run.calls.offset : null } : { offset: null, find: null };
+    Object.assign(route, { chosen: names, search: "", values: { ...route.values, ...place, step } });
     history.replaceState(null, "", pageUrl("runs", run.id, route.values));
+    if (!isLoaded) dispatchEvent(new Event("versionchosen"));
     redraw();
     document.getElementById("step")?.scrollIntoView({ block: "nearest" });
   };
   const move = (version) => moveTo(route, version, redraw);
+  const details = stepDetails(run, chosen, route, { choose, move, redraw });
+  const listed = run.calls && calls(run, chosen, route, { choose, move });
   return [
     h("div.stack.tight",
       h("div.row.apart",
@@ -51,8 +64,8 @@ export function view(run, route, redraw) {
       notice("escalated", `${number(run.more_escalations)} more are among the open `, h("a", { href: pageUrl("escalations", null, { saga: run.saga }) }, "escalations"), ".")),
     h("div.stack.tight", awaitedDecisions(run)),
     h("div.run-columns",
-      h("div.stack", graph(run.steps, chosen, choose), stepDetails(run.steps, chosen, route, choose, redraw)),
-      h("div.stack", explanation(run, move), children(run), card("Input", block(run.input)))),
+      h("div.stack", run.is_workflow ? listed : [graph(run.steps, chosen, choose), details, listed]),
+      h("div.stack", run.is_workflow && details, explanation(run, move), published(run), children(run), card("Input", block(run.input)), result(run))),
     timeline(run, choose),
     events(run, move),
   ];
@@ -79,8 +92,25 @@ function summary(run) {
     h("span", "started ", dateTime(run.created_at)),
     h("span", run.ended_at ? `took ${took}` : `open for ${took}`),
     run.parent != null && h("span", "child of ", link("runs", run.parent)),
+    run.entity && h("span", "a call of ", entityOf(run.entity)),
+    run.caller != null && h("span", "from ", link("runs", run.caller)),
     run.children > 0 && h("a", { href: pageUrl("runs", null, { parent: run.id }) }, counted(run.children, "child run")),
     h("span", labels(run.labels)));
+}
+
+function entityOf(source) {
+  const name = `${source.entity} ${source.key}`;
+  return session.narrowed && !session.entities.includes(source.entity) ? name : entityLink(source, name);
+}
+
+function published({ published: values, more_published: more }) {
+  return values.length > 0 && card("Published values",
+    table({ Name: ([name]) => name, Value: ([, value]) => h("span.data", value) }, values),
+    more > 0 && h("p.quiet", `${number(more)} more. List them with `, code("orchestrator published RUN"), "."));
+}
+
+function result({ is_workflow, status, steps: [own] }) {
+  return is_workflow && status === "completed" && own.result != null && card("Result", block(own.result));
 }
 
 function escalation({ id, what, why, error, actions }, run, isPast) {

@@ -1,22 +1,25 @@
-// This module shows the step that is chosen in the graph, or lists the steps that share the chosen box.
+// This module shows the step or call that is chosen, or lists the steps that share the chosen box.
 
 import { h } from "./dom.js";
 import { countByStatus } from "./graph.js";
 import { badge, block, legend, notice, table, definitionList } from "./components.js";
-import { counted, number, nameWithToken } from "./format.js";
+import { counted, duration, number, nameWithToken } from "./format.js";
 
 const MAX_ROWS = 30;
 
-/** Returns the card for the `chosen` steps. If none is chosen, the card shows the first step that has an error. */
-export function stepDetails(steps, chosen, route, choose, redraw) {
+/** Returns the card for the `chosen` steps or calls. If none is chosen, it shows the one behind the run's error, or the first with an error. */
+export function stepDetails(run, chosen, route, { choose, move, redraw }) {
+  const steps = [...(run.calls?.details ?? []), ...run.steps];
   const names = new Set(chosen ?? []);
-  const members = chosen ? steps.filter((step) => names.has(step.name)) : steps.filter((step) => step.error).slice(0, 1);
+  const failed = steps.filter((step) => step.error);
+  const culprit = failed.find((step) => step.status === "escalated") ?? failed.find((step) => step.name === run.error_step) ?? failed[0];
+  const members = steps.filter((step) => (chosen ? names.has(step.name) : step === culprit));
   const frame = (...content) => h("section.card", { id: "step", "aria-label": "Step" }, content);
-  if (!members.length) return frame(h("p.quiet", "Choose a step to see its result, its error and its worker."));
-  return frame(members.length === 1 ? oneStep(members[0]) : stepList(members, route, choose, redraw));
+  if (!members.length) return frame(h("p.quiet", run.is_workflow ? "Choose a call to see its arguments, its result and its attempts." : "Choose a step to see its result, its error and its worker."));
+  return frame(members.length === 1 ? oneStep(members[0], move) : stepList(members, route, choose, redraw));
 }
 
-function oneStep(step) {
+function oneStep(step, move) {
   const { error } = step;
   return [
     h("div.row", h("h2", step.name), badge(step.status)),
@@ -26,12 +29,24 @@ function oneStep(step) {
       Queue: `${step.queue}${step.remote ? ", for an external agent" : ""}`,
       Items: step.items && legend(step.items),
       Pivot: step.pivot && "Once this step is claimed, the run can no longer be undone.",
+      Undo: step.is_final ? "A commit has made this call final." : step.history && !step.has_undo && "This step has no compensation.",
     }),
     step.disputed && notice("warning", "A worker that had lost its claim returned a different result. See the events."),
     error && notice("failed", h("strong", error.type), `: ${error.message}`),
     error?.traceback && h("details", h("summary", "Traceback"), block(error.traceback)),
+    step.arguments != null && [h("h3", "Arguments"), block(step.arguments)],
     step.result != null && [h("h3", "Result"), block(step.result), artifactLink(step.result)],
+    step.history?.length > 0 && attempts(step.history, move),
   ];
+}
+
+/** Lists the latest attempts of a call, and those of its compensation and its fallback. */
+function attempts(history, move) {
+  return table({
+    Attempt: ({ role, attempt, version }) => h("button.plain", { onclick: () => move(version) }, role === "do" ? number(attempt) : `${role} ${attempt}`),
+    Outcome: ({ outcome, error }) => (error ? h("span.toned.failed", error) : outcome ?? "running"),
+    "#Took": (each) => duration(each.seconds),
+  }, history, (each) => ({ title: each.worker }));
 }
 
 function artifactLink(result) {

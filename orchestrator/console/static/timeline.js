@@ -8,7 +8,7 @@ import { capital, counted, duration, number } from "./format.js";
 const ROW_HEIGHT = 23;
 const TONES = { completed: "completed", running: "running", failed: "failed or lost", compensated: "undo", waiting: "paused or stopped" };
 
-export function timeline({ timeline: { waited, seconds, tracks } }, choose) {
+export function timeline({ timeline: { waited, seconds, tracks }, rounds }, choose) {
   if (!tracks.length) return card("Attempts by worker", h("p.quiet", "No worker has claimed a step yet."));
   return card("Attempts by worker",
     h("div.tracks",
@@ -18,7 +18,7 @@ export function timeline({ timeline: { waited, seconds, tracks } }, choose) {
       ]),
       h("div.axis", [0, 0.25, 0.5, 0.75, 1].map((share) => h("span", share ? `+${duration(share * seconds)}` : "first claim")))),
     h("p.legend", Object.entries(TONES).map(([tone, label]) => h("span", { class: tone }, label))),
-    waited >= 1 && h("p.quiet", `The first claim came ${duration(waited)} after the run's start.`));
+    waited >= 1 && h("p.quiet", `The first claim came ${duration(waited)} after the ${rounds?.number > 1 ? "round" : "run"}'s start.`));
 }
 
 function attempts(found, choose) {

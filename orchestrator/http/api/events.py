@@ -7,10 +7,11 @@ from starlette.concurrency import run_in_threadpool
 from starlette.responses import Response
 
 from orchestrator import argument_parsing
+from orchestrator.app import entity_operations
 from orchestrator.app.event_reader import EventCriteria, EventReader
-from orchestrator.events.envelope import Event
+from orchestrator.events.envelope import RUN_PREFIX, Event
 from orchestrator.http.parameters import AfterVersion, Labels, Limit, PathName, Time
-from orchestrator.http.permissions import READ, can_read_run, checked_in_route
+from orchestrator.http.permissions import READ, can_read_entity, can_read_run, checked_in_route
 from orchestrator.http.responses import page_response
 from orchestrator.http.routing import Call, CallContext, RouteGroup
 from orchestrator.http.server_sent_events import EventStreamResponse
@@ -88,12 +89,36 @@ def list_run_events(
 
     With `Accept: text/event-stream`, the response is an endless stream whose ids are versions.
     """
-    run = call.app.get(id)
+    return _stream_events(call, RUN_PREFIX + call.app.get(id).id, criteria, after, limit, last_event_id)
+
+
+@routes("GET /entities/{entity}/{key}/events", READ, can_read_entity, list[Event], responses=_STREAM_RESPONSE)
+def list_entity_events(
+    call: Call,
+    entity: PathName,
+    key: PathName,
+    criteria: EventQuery,
+    after: AfterVersion = 0,
+    limit: Limit = 1000,
+    last_event_id: LastEventId = None,
+) -> Response:
+    """Lists an entity's events in order: each call, its end, and the state that it left.
+
+    With `Accept: text/event-stream`, the response is an endless stream whose ids are versions.
+    """
+    return _stream_events(
+        call, entity_operations.stream_of(entity, key), criteria, after, limit, last_event_id
+    )
+
+
+def _stream_events(
+    call: CallContext, stream: str, criteria: EventCriteria, after: int, limit: int, last_event_id: int | None
+) -> Response:
     reader = EventReader(call.service, call.access, criteria)
     if not _wants_stream(call):
-        return page_response(call.request, reader.read_run(run.id, after), limit)
+        return page_response(call.request, reader.read_stream(stream, after), limit)
     start = after if last_event_id is None else min(last_event_id, MAX_COUNT)
-    next_page = reader.follow_run(run.id, start, run_in_threadpool, resumed=last_event_id is not None)
+    next_page = reader.follow_stream(stream, start, run_in_threadpool, resumed=last_event_id is not None)
     return EventStreamResponse(call, start, next_page)
 
 

@@ -52,9 +52,26 @@ from orchestrator.http.responses import (
 from orchestrator.http.routing import API_PREFIX, Call, CallContext, RouteGroup
 from orchestrator.queries.run_status import RunStatus, step_with_result
 from orchestrator.rules.state import MOVING_STATUSES, Status
+from orchestrator.saga.debounce import Debounce
 from orchestrator.saga.retry import Retry
 
 routes = RouteGroup("runs")
+
+
+# A number is stored as text, so a filter finds it by its digits.
+LabelValue = str | int | float
+
+
+@schema_name("Debouncing")
+class DebounceBody(RequestBody):
+    """A debounce makes a burst of starts with the same `key` give one run, which gets the latest input.
+
+    The run begins once `period` has passed without another start, or `max_wait` after the first start.
+    """
+
+    key: str | int
+    period: Duration
+    max_wait: Duration | None = None
 
 
 @schema_name("Start")
@@ -64,9 +81,10 @@ class StartBody(RequestBody):
     saga: str
     input: Any = None
     id: str | None = None
-    labels: FailFastDict[str] | None = None
+    labels: FailFastDict[LabelValue] | None = None
     delay: Duration | None = None
     priority: int = 0
+    debounce: DebounceBody | None = None
 
 
 @schema_name("StartMany")
@@ -76,7 +94,7 @@ class StartManyBody(RequestBody):
     saga: str
     inputs: list[Any]
     ids: FailFastList[str] | None = None
-    labels: FailFastDict[str] | None = None
+    labels: FailFastDict[LabelValue] | None = None
     priority: int = 0
 
 
@@ -107,7 +125,7 @@ class EnqueueBody(RequestBody):
     pin: str | None = None
     requires: FailFastList[str] = []
     key: str | int | None = None
-    labels: FailFastDict[str] | None = None
+    labels: FailFastDict[LabelValue] | None = None
 
 
 @schema_name("Signal")
@@ -186,9 +204,11 @@ def start(call: Call, body: StartBody) -> Response:
     """Starts a run.
 
     Repeating the request with the same id and input returns the same run. The same id with a different input
-    returns 409.
+    returns 409. With `debounce`, every start of a burst returns the same run.
     """
-    return _created_response(call, call.access.start(**body.keywords("delay")))
+    debounce = body.debounce and Debounce(**body.debounce.keywords("period", "max_wait"))
+    options: dict[str, Any] = body.keywords("delay") | {"debounce": debounce}
+    return _created_response(call, call.access.start(**options))
 
 
 @routes("POST /run-batches", WORK_OR_OPERATE, checked_in_route, StartedResponse, 201)
@@ -215,11 +235,11 @@ def list_runs(call: Call, criteria: RunQuery, after: After = None, limit: Limit 
 
 @routes("GET /runs/{id}/result", READ_OR_WORK, can_read_run, ResultResponse)
 async def get_result(call: Call, id: PathName, of: str | None = None, wait: Wait = "0") -> Response:
-    """Returns the result of the step named by `of`, or else of the run's last step.
+    """Returns the result of the step or call named by `of`, or else the run's own result.
 
     A result that is stored as an artifact is returned in full. Returns 409 unless the run has completed.
     """
-    status = await _status_after_wait(call, id, wait_seconds(wait))
+    status = await status_after_wait(call, id, wait_seconds(wait))
     if status.ended_at is None:
         raise Refused(f"Run {id!r} is still {status.status}, so it has no result yet.")
     _, step = step_with_result(status, of)
@@ -229,7 +249,7 @@ async def get_result(call: Call, id: PathName, of: str | None = None, wait: Wait
 @routes("GET /runs/{id}", READ_OR_WORK, can_read_run, RunStatus, responses=NOT_MODIFIED)
 async def get_run(call: Call, id: PathName, wait: Wait = "0") -> Response:
     """Returns a run's status. With `wait`, it first waits for the run to end or to need an operator."""
-    return versioned_response(call.request, await _status_after_wait(call, id, wait_seconds(wait)))
+    return versioned_response(call.request, await status_after_wait(call, id, wait_seconds(wait)))
 
 
 @routes("POST /runs/{id}/signals", SIGNAL_OR_OPERATE, can_change_run, RunStatus | BriefStatusResponse)
@@ -288,11 +308,16 @@ def rerun(call: Call, id: PathName, body: RerunBody, expected: ExpectedVersion) 
 
 def _created_response(call: CallContext, run: Run) -> Response:
     response = versioned_response(call.request, run.status(), 201)
-    response.headers["Location"] = relative_url(call.request, f"{API_PREFIX}/runs/{encode_segment(run.id)}")
+    response.headers["Location"] = run_url(call, run.id)
     return response
 
 
-async def _status_after_wait(call: CallContext, run_id: str, wait_s: float) -> RunStatus:
+def run_url(call: CallContext, run_id: str) -> str:
+    """Returns the URL of a run, relative to that of the request."""
+    return relative_url(call.request, f"{API_PREFIX}/runs/{encode_segment(run_id)}")
+
+
+async def status_after_wait(call: CallContext, run_id: str, wait_s: float) -> RunStatus:
     """Returns a run's status, after waiting up to `wait_s` for the run to end or to need an operator."""
     status = await run_in_threadpool(server_operations.run_status, call.app, run_id)
     if not wait_s or status.status not in MOVING_STATUSES:
