@@ -5,6 +5,7 @@ from itertools import zip_longest
 
 from sagas.logistics import Order
 from tests.chaos import orders, service_checks
+from tests.chaos.express import account, add_up, express
 from tests.chaos.receipts import Receipts, acknowledged, summary
 
 _ENDS = ("completed", "compensated", "cancelled")
@@ -30,6 +31,9 @@ class Audit:
         self.events = list(all_events(app))
         self.started, self.cancelled = acknowledged(folder, "started"), acknowledged(folder, "cancelled")
         self._folder, self._seed, self._count = folder, seed, count
+        self.entity_calls = [each for each in self.runs.values() if each.saga == add_up.name]
+        customers = sorted({each.input["customer"] for each in self.entity_calls})
+        self._totals = {each: app.entity(account, each).state() for each in customers}
 
     def breaches(self):
         return {
@@ -41,7 +45,28 @@ class Audit:
             "the books balance": list(
                 service_checks.imbalances(self._folder / "services", self.runs.values())
             ),
+            "the entities add up": list(self._wrong_totals()),
         }
+
+    def _wrong_totals(self):
+        calls = Counter(each.input["order_id"] for each in self.entity_calls)
+        for run in self.runs.values():
+            # An order that is cancelled may have made its call already.
+            if (
+                run.saga == express.name
+                and not (run.status == "completed") <= calls[run.input["order_id"]] <= 1
+            ):
+                yield f"{run.id} has called its account {calls[run.input['order_id']]} times"
+        accepted = [self.runs[event.data["run"]] for event in self.events if event.type == "EntityCalled"]
+        for customer, totals in self._totals.items():
+            counted = [
+                run.input
+                for run in accepted
+                if (run.status, run.input["customer"]) == ("completed", customer)
+            ]
+            wanted = [each["order_id"] for each in counted], sum(each["pallets"] for each in counted)
+            if (totals.orders, totals.pallets) != wanted:
+                yield f"the account of {customer} has {totals}, and its completed calls add up to {wanted}"
 
     def _lost_starts(self):
         starts = {event.stream: event.data["input"] for event in self.events if event.type == "RunStarted"}
@@ -53,7 +78,7 @@ class Audit:
                 yield f"order {number} was acknowledged, and is missing"
             elif Order(**given) != orders.order(self._seed, number):
                 yield f"order {number} has another input: {given}"
-        for stream in starts:
+        for stream in sorted(starts.keys() - {f"run:{each.id}" for each in self.entity_calls}):
             yield f"{stream} was started by nobody"
 
     def _lost_cancels(self):
@@ -84,6 +109,6 @@ class Audit:
             if run.status == "completed":
                 yield from (
                     f"{run.id} has no result for {step!r}"
-                    for step in run.steps
-                    if not by_step[f"run:{run.id}", step]
+                    for step, status in run.steps.items()
+                    if status.error is None and not by_step[f"run:{run.id}", step]
                 )

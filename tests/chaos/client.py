@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 
 from orchestrator import Refused, StoreError
-from sagas.logistics import shipment
 from tests.chaos import orders
 from tests.chaos.receipts import Receipts
 from tests.chaos.shipping import app
@@ -31,7 +30,9 @@ def place_orders(seed, place, clients):
         while number >= int(Path("released").read_text()):
             time.sleep(0.01)
         receipts.add(f"starting {number}")
-        run = insist(partial(app.start, shipment, orders.order(seed, number), id=orders.run_id(number)))
+        run = insist(
+            partial(app.start, orders.saga_of(number), orders.order(seed, number), id=orders.run_id(number))
+        )
         receipts.add(f"started {number}")
         if (pause_s := orders.cancel_after_s(seed, number)) is not None:
             time.sleep(pause_s)

@@ -3,8 +3,9 @@
 import random
 from contextlib import closing
 
-from sagas.logistics import Order
+from sagas.logistics import Order, shipment
 from sagas.services import Fleet, Payments, Warehouse
+from tests.chaos.express import FEE_CENTS, PREMIUM_CENTS, express
 
 _CUSTOMERS = ["Alder Bakery", "Birch Cafés", "Cedar Stores"]
 _SKUS = ["FLOUR", "OLIVE-OIL", "COFFEE", "PAPER"]
@@ -15,6 +16,11 @@ _SHARE = 0.08
 
 def run_id(number):
     return f"order-{number}"
+
+
+def saga_of(number):
+    """One order in five is a workflow."""
+    return express if number % 5 == 2 else shipment
 
 
 def order(seed, number):
@@ -42,7 +48,7 @@ def open_accounts(folder, orders):
     for ledger, opening in (
         (Fleet, {f"TRK-{number:03}": pallets // 100 + _MOST_PALLETS for number in range(1, 121)}),
         (Warehouse, dict.fromkeys(_SKUS, pallets)),
-        (Payments, dict.fromkeys(_CUSTOMERS, orders * _MOST_CENTS)),
+        (Payments, dict.fromkeys(_CUSTOMERS, orders * (_MOST_CENTS + PREMIUM_CENTS + FEE_CENTS))),
     ):
         with closing(ledger(folder / f"{ledger.__name__.lower()}.db", opening)):
             pass

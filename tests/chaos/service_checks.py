@@ -5,13 +5,19 @@ from collections import Counter
 from contextlib import closing
 from decimal import Decimal
 
+from tests.chaos.express import FEE_CENTS, PREMIUM_CENTS, add_up, express
+
 
 def imbalances(folder, statuses):
     """In words, where the services have not given out exactly what the completed orders asked for."""
     space, stock, money, dispatched = Counter(), Counter(), Counter(), Counter()
     for status in statuses:
-        if status.status == "completed":
-            order, plate = status.input, status.steps["reserve_truck"].result["plate"]
+        if status.status == "completed" and status.saga == add_up.name:
+            money[status.input["customer"]] += FEE_CENTS
+        elif status.status == "completed":
+            result = status.steps[express.name if status.saga == express.name else "reserve_truck"].result
+            order, plate = status.input, result["plate"]
+            money[order["customer"]] += PREMIUM_CENTS * result.get("is_insured", False)
             space[plate] += order["pallets"]
             stock[order["sku"]] += order["pallets"]
             money[order["customer"]] += int(Decimal(order["amount"]) * 100)

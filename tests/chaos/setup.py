@@ -13,6 +13,7 @@ from orchestrator.clock import steady
 from tests.chaos import orders
 from tests.chaos.cluster import Cluster
 from tests.chaos.disk import Disk
+from tests.chaos.express import account
 from tests.chaos.fork_server import Nursery
 from tests.chaos.receipts import Receipts
 from tests.chaos.rig import Rig
@@ -63,7 +64,7 @@ class Stage(Rig):
         }
         self.nursery = self.enter_context(closing(Nursery(self.folder, environment)))
         self.callback(self.wait_for_thaws)
-        self.app = self.enter_context(Orchestrator(url))
+        self.app = self.enter_context(Orchestrator(url, entities=[account]))
         self.app.runs()
         orders.open_accounts(self.folder / "services", self.count)
         self.release(0)

@@ -1,4 +1,4 @@
-"""The application that the workers and clients load: the logistics saga, with services across a network."""
+"""The application that the workers and clients load: two kinds of order, with services across a network."""
 
 import os
 import random
@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from orchestrator import Orchestrator
 from sagas.logistics import services, shipment
+from tests.chaos.express import account, express
 
 _LONGEST_TRIP_S = 0.04
 
@@ -20,5 +21,7 @@ def latency(ctx):
 
 
 broker_url = os.environ.get("CHAOS_BROKER") or None
-app = Orchestrator(sagas=[shipment], lifespan=services, middleware=[latency], broker=broker_url)
+app = Orchestrator(
+    sagas=[shipment, express], entities=[account], lifespan=services, middleware=[latency], broker=broker_url
+)
 broker = app.broker if broker_url else None

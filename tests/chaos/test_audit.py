@@ -9,18 +9,19 @@ import pytest
 from sagas.logistics import services, shipment
 from tests.chaos import orders
 from tests.chaos.audit import Audit
+from tests.chaos.express import account, add_up, express
 from tests.chaos.receipts import Receipts, summary
 from tests.helpers import plant
 
-SEED, COUNT = 1, 3
+SEED, COUNT = 6, 3
 
 
 @pytest.fixture
 def app(make_app, tmp_path, monkeypatch):
-    """Order 0 has been cancelled, and the others have completed."""
+    """Order 0 has been cancelled, and the others have completed. Order 2 is a workflow."""
     monkeypatch.setenv("LOGISTICS_DIR", "services")
     orders.open_accounts(tmp_path / "services", COUNT)
-    app = make_app(shipment, lifespan=services)
+    app = make_app(shipment, express, entities=[account], lifespan=services)
     for number in range(COUNT):
         start(app, number, tmp_path)
     app.get("order-0").cancel()
@@ -33,17 +34,17 @@ def app(make_app, tmp_path, monkeypatch):
 def breaches(app, tmp_path):
     """Of all checks together. The follower first reads what is new."""
 
-    def audit(count=COUNT, seed=SEED):
+    def audit(placed=COUNT, seed=SEED):
         follower = Receipts(tmp_path, "follower")
         follower.add(*map(summary, app.events(after=follower.position())))
-        return [each for found in Audit(app, tmp_path, seed, count).breaches().values() for each in found]
+        return [each for found in Audit(app, tmp_path, seed, placed).breaches().values() for each in found]
 
     assert audit() == []
     return audit
 
 
 def start(app, number, folder):
-    app.start(shipment, orders.order(SEED, number), id=orders.run_id(number))
+    app.start(orders.saga_of(number), orders.order(SEED, number), id=orders.run_id(number))
     Receipts(folder, "client0").add(f"started {number}")
 
 
@@ -78,6 +79,23 @@ def test_orders_that_are_not_those_of_the_seed(breaches):
     assert breaches(COUNT + 1) == ["order 3 was never acknowledged"]
     assert breaches(COUNT - 1) == ["run:order-2 was started by nobody"]
     assert breaches(seed=SEED + 1)[0].startswith("order 0 has another input")
+
+
+def test_an_entity_that_is_called_twice_for_one_order(breaches, app):
+    order = orders.order(SEED, 2)
+    app.entity(account, order.customer).send(add_up, order)
+    app.drain()
+
+    assert breaches() == ["order-2 has called its account 2 times"]
+
+
+def test_an_entity_whose_state_does_not_add_up(breaches, app):
+    order = orders.order(SEED, 1).model_copy(update={"pallets": 1})
+    app.entity(account, "somebody else").send(add_up, order)
+    app.drain()
+
+    [breach] = breaches()
+    assert breach.startswith(f"the account of {order.customer} has")
 
 
 def test_a_run_that_has_not_ended(breaches, app, tmp_path):

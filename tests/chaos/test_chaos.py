@@ -30,7 +30,9 @@ def test_the_orders_add_up_through_every_kind_of_fault(setup):
 
     assert code == 0, said
     assert (table["starts acknowledged"], table["worker kills"], table["worker freezes"]) == ("100", "2", "1")
-    assert "0" not in [table[name] for name in ("runs completed", "runs compensated", "leases expired")]
+    assert "0" not in [
+        table[name] for name in ("runs completed", "runs compensated", "entity calls", "leases expired")
+    ]
 
 
 def test_it_fails_if_the_orders_run_out_before_the_faults_have_landed(tmp_path, monkeypatch):

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from orchestrator.clock import steady
 from tests.chaos import faults
 from tests.chaos.audit import Audit
+from tests.chaos.express import express
 from tests.chaos.receipts import Receipts
 from tests.chaos.setup import APP, Stage, Stuck
 
@@ -82,12 +83,15 @@ def _finish(stage):
 
 
 def _figures(stage, audit, landed):
-    ends = Counter(run.status for run in audit.runs.values())
+    placed = [run for run in audit.runs.values() if run.id.startswith("order-")]
+    ends = Counter(run.status for run in placed)
     types = Counter(event.type for event in audit.events)
     return {
         "starts acknowledged": len(audit.started),
         "cancels acknowledged": len(audit.cancelled),
         **{f"runs {end}": ends[end] for end in ("completed", "compensated", "cancelled")},
+        "workflows among them": sum(run.saga == express.name for run in placed),
+        "entity calls": len(audit.entity_calls),
         "events": len(audit.events),
         "leases expired": types["LeaseExpired"],
         "late results": types["LateResult"],
