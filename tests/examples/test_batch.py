@@ -35,15 +35,15 @@ def test_failures_give_up_their_places_and_the_rest_are_paid_once(app):
 
 
 def test_the_window_slides_past_slow_payments_and_across_pages(app):
-    last_has_begun, began, ended = threading.Event(), [], []
+    last_has_ended, began, ended = threading.Event(), [], []
 
     def pay(ctx, account, cents):
         began.append(line := cents - 30_000)
-        if line == 8:
-            last_has_begun.set()
         # Lines 1 and 2 keep two of the three places, so the others must take turns in the third.
-        assert last_has_begun.wait(PATIENCE_S) if line <= 2 else ended == list(range(3, line))
+        assert last_has_ended.wait(PATIENCE_S) if line <= 2 else ended == list(range(3, line))
         ended.append(line)
+        if line == 8:
+            last_has_ended.set()
 
     with stub(charge, pay):
         run = app.run(batch, Batch(path=invoices(8), page_size=3))

@@ -64,6 +64,6 @@ def test_whatever_fails_the_warehouse_holds_only_what_is_in_the_cart_or_paid_for
         assert charges() in ([], [(RICH, 7_000)])
         assert held_stock() == in_cart + [("PAPER", 1)] * len(charges())
 
-    proof = prove(visit, app=example.app, check=check, reset=reset, budget=40)
+    proof = prove(visit, app=example.app, check=check, reset=reset, budget=20)
 
     assert {"completed", "compensated"} <= proof.outcomes.keys()

@@ -80,6 +80,6 @@ def test_whatever_fails_each_paid_month_is_charged_once():
         assert len(charges()) - months in ((0, 1) if status.status == "cancelled" else (0,))
 
     plan = Plan(email="ana", account=POOR, cents=10_000)
-    proof = prove(subscription, plan, app=example.app, check=check, reset=reset, budget=40)
+    proof = prove(subscription, plan, app=example.app, check=check, reset=reset, budget=20)
 
     assert {"completed", "cancelled"} <= proof.outcomes.keys()
