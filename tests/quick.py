@@ -31,6 +31,7 @@ SLOW = (
     "tests/testing/test_planted_faults.py",
     "tests/testing/test_plugin.py",
     "tests/testing/test_prove.py",
+    "tests/testing/test_prove_workflows.py",
     "tests/testing/test_sagas.py",
 )
 

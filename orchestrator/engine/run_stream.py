@@ -73,7 +73,7 @@ class Stream:
             replaced.input = True
         if type(event) is RunContinued:
             replaced.tasks = True
-            self.changed_tasks.clear()
+            self.changed_tasks = dict(self.state.tasks)
             if event.stands_alone:
                 self.size_bytes = _BYTES_PER_RUN + len(to_json(event))
         elif type(event) is InputReplaced:

@@ -279,6 +279,8 @@ def _run_origin(event: types.RunStarted, actor: str) -> str:
 
 def _describe_task_event(event: TaskEvent, details: EventDetails) -> Description | str | None:
     task, actor = task_name_of(event, details.workflow), details.actor
+    if event.role == "wait" and isinstance(event, types.WaitStarted | types.WaitEnded):
+        task = task_name(event.step, "do", event.index, details.workflow)
     match event:
         case types.StepCalled():
             return f"{task} was called{details.value(' with ', event.arguments or None)}"

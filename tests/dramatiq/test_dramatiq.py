@@ -9,7 +9,17 @@ import dramatiq
 import pytest
 from sqlalchemy.orm import Session
 
-from orchestrator import DefinitionError, InvalidInput, Orchestrator, Queue, Retry, Saga
+from orchestrator import (
+    DefinitionError,
+    Entity,
+    InvalidInput,
+    Orchestrator,
+    Queue,
+    Retry,
+    Saga,
+    step,
+    workflow,
+)
 from tests.helpers import PATIENCE_S, chain, eventually, one_step, recording, saga_of, write
 from tests.servers.base import free_port
 from tests.servers.postgres import PASSWORD
@@ -77,6 +87,16 @@ def test_retries_timers_and_undo_stay_in_the_log(server, make_app, hosted):
         assert (undone.wait(PATIENCE_S).status, retried.result(PATIENCE_S)) == ("compensated", 1)
     assert calls == [("do", "a"), ("do", "b"), ("undo", "b"), ("undo", "a")]
     assert (app.broker, server.depth(f"{QUEUE}.DQ")) == (own, 0)
+
+
+def test_a_workflow_calls_a_step_on_another_queue_and_an_entity(server, make_app, hosted):
+    train, counter = step(lambda ctx: "gpu", name="train", queue="gpu"), Entity("counter", state=list)
+    count = counter.handler(lambda ctx, state: len(state), name="count")
+    flow = workflow(lambda ctx: [train(ctx), ctx.entity(counter, "a").call(count)], name="flow")
+    app = make_app(flow, entities=[counter], broker=server.url())
+
+    with hosted(app.broker):
+        assert app.start(flow).result(PATIENCE_S) == ["gpu", 0]
 
 
 @pytest.mark.parametrize("backend", ["pgbouncer"])

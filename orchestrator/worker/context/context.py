@@ -415,7 +415,7 @@ class AttemptContext:
         return self.run_id, self.saga, self.step, self._state.claim.attempt, self.worker
 
     async def _run_shielded(self, work: Callable[[], Awaitable[T]]) -> T:
-        return await self._calls.run_shielded(work)
+        return await self._checkpoints.run_in_order(work)
 
     def _remembered(self, stem: str, get: Callable[[], T]) -> T:
         return self._calls.answer(stem, get)
