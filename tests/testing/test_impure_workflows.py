@@ -76,6 +76,12 @@ def test_the_clock_and_chance_are_found_even_if_no_replay_differs(name, read, is
     assert ("ctx.now()" if "time" in name or "date" in name else "ctx.random() or ctx.uuid()") in message
 
 
+def test_a_real_sleep_is_found_without_sleeping():
+    saga = workflow(nap := lambda ctx: time.sleep(86_400), name="w")
+
+    assert f"calls time.sleep() at {line_of(nap)}. That holds a thread" in failure(saga)
+
+
 def test_a_reading_that_only_a_fault_leads_to_is_found_in_a_handler():
     def add(ctx, state):
         try:

@@ -126,7 +126,7 @@ SHAPES = [
 def test_a_sound_workflow_passes_and_a_leaking_call_is_found(shape):
     shop = Shop("ab")
 
-    proof = shop.prove(shape(shop, shop.hold), budget=30)
+    proof = shop.prove(shape(shop, shop.hold), budget=20)
     message = shop.failure(shape(shop, shop.leak))
 
     assert {"completed", "cancelled"} <= proof.outcomes.keys()
@@ -354,9 +354,22 @@ def test_a_workflow_that_calls_a_sound_entity_passes():
     cart, add, options = cart_of(shop, shop.hold)
     caller = workflow(lambda ctx: [ctx.entity(cart, "ana").call(add, each) for each in "ab"], name="caller")
 
-    proof = shop.prove(caller, budget=60, **options)
+    proof = shop.prove(caller, budget=30, **options)
 
     assert set(shop.statuses) == {0, 1, 2} and "went another way" not in str(proof)
+
+
+def test_the_calls_of_entities_that_a_workflow_awaits_at_once_all_get_faults():
+    shop = Shop()
+    cart, add, options = cart_of(shop, shop.hold)
+
+    @workflow
+    async def caller(ctx):
+        await asyncio.gather(*(ctx.entity(cart, "ana").acall(add, each) for each in "abc"))
+
+    for number in (1, 2, 3):
+        proof = shop.prove(caller, replay=f"caller: keeps-failing-after cart.add({number})/hold", **options)
+        assert (proof.outcomes, shop.statuses[-1]) == ({"compensated": 1}, 2)
 
 
 def test_a_handler_that_sends_to_itself_for_ever_is_cut_short():

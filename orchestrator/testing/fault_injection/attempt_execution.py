@@ -103,13 +103,15 @@ class Execution(RunningAttempt):
         self._fault: FaultKind | None = None
         self._reports: SimpleQueue[WorkerReport | KeyboardInterrupt] = SimpleQueue()
         self._sent: list[Exchange] = []
+        # The exchanges that the function's own thread has committed, and that the test has therefore not seen.
+        self._committed: set[Exchange] = set()
         self._commit_lock = threading.Lock()
         self._greenlet: greenlet | None = None
         # An async function is running, and the test's own thread is not blocked inside a sync part of it.
         self._is_on_loop = False
         self._has_ended, self._is_interrupted = threading.Event(), threading.Event()
         self._is_checkpointing = self._awaits_outside = False
-        self._patience_s = _PATIENCE_S
+        self._checkpointing_since, self._patience_s = 0.0, _PATIENCE_S
 
     @property
     def claim(self) -> ClaimedTask:
@@ -232,24 +234,31 @@ class Execution(RunningAttempt):
             self._reports.put(report)
         elif report.on_reply is None:
             self._sent.append(report)
-        elif report.wait is None or not self._can_give_way():
+        elif report.wait is None or not self._can_give_way() or self._holds_up_test(report):
             self._commit_now(report)
-        elif self._is_on_loop:
-            if report.is_busy:
-                self._is_interrupted.clear()
-                self._is_checkpointing = self.ctx._async._has_work_in_flight()
-                self._awaits_outside = self.ctx._activity.awaits_outside()
-            self._reports.put(report)
         else:
             self._reports.put(report)
-            with impure_calls.not_watching() if self._state.is_workflow else nullcontext():
-                getcurrent().parent.switch()
+            if not self._is_on_loop:
+                with impure_calls.not_watching() if self._state.is_workflow else nullcontext():
+                    getcurrent().parent.switch()
+
+    def _holds_up_test(self, exchange: Exchange) -> bool:
+        """Notes what else a waiting function is doing, and returns whether the test should wait for that.
+
+        It does for checkpoints and writes, so that other tasks do not race with them. It gives up after a
+        while, since a checkpoint's function may be waiting for one of those tasks.
+        """
+        self._is_checkpointing = exchange.is_busy and self.ctx._async._has_work_in_flight()
+        self._awaits_outside = exchange.is_busy and self.ctx._activity.awaits_outside()
+        self._is_interrupted.clear()
+        self._checkpointing_since = (self._checkpointing_since or steady()) if self._is_checkpointing else 0.0
+        return self._is_checkpointing and steady() - self._checkpointing_since < _PATIENCE_S
 
     def _on_interrupt(self, _: ClaimedTask, exchange: Exchange) -> None:
-        if self._is_on_loop:
-            self._is_interrupted.set()
-        else:
+        if exchange in self._committed:
             self._commit_now(exchange)
+        else:
+            self._is_interrupted.set()
 
     def _commit_now(self, exchange: Exchange) -> None:
         """Commits an exchange in the calling thread, since the test's own may be blocked in the function."""
@@ -258,6 +267,7 @@ class Execution(RunningAttempt):
             return
         with self._commit_lock:
             sent, self._sent = [*self._sent, exchange], []
+            self._committed.add(exchange)
             request = PollRequest(self._claimant, [(self._claim, each) for each in sent])
             result = self._services.config.engine.commit(partial(poll, request=request))
             exchange.commands = ()

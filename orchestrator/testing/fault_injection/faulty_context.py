@@ -1,5 +1,6 @@
 """This module defines the `ctx` that a user's function gets in a fault-injection test."""
 
+import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -23,6 +24,9 @@ from orchestrator.worker.context.suspension import Suspension
 from orchestrator.worker.context.throttles import StepThrottles
 
 T = TypeVar("T")
+
+# The name of such a wait has a hash of its members, and a child's id differs in each test run.
+_WAIT_FOR_HANDLES = re.compile(r"(gather|first) [0-9a-f]{12}\b")
 
 
 class InjectedFault(Exception):
@@ -66,21 +70,28 @@ class FaultyContext(AttemptContext):
         return error_for(fault)
 
     def note_impure_call(self, call: ImpureCall) -> None:
-        """Keeps an impure call if a workflow's function has made it, outside any checkpoint."""
+        """Keeps an impure call if a workflow's function is making it, outside any checkpoint.
+
+        It refuses a sleep, since the test has failed anyway, and the sleep may be for days.
+        """
         if self.impure_calls is not None and self._record.current.outer is None:
             self.impure_calls[call] = None
+            if call.kind == "sleep" and call.is_certain:
+                raise Permanent("A workflow's function may not call time.sleep.")
 
     def describe_wait(self, wait: BeginWait) -> str:
         """Returns a name for one of the function's waits that has no ids in it, and so is always the same."""
-        if wait.kind != "outcomes":
-            if wait.kind != "undo" and (wait.children or wait.calls):
-                return f"the wait for {'children' if wait.children else 'calls'} ({wait.kind})"
-            return f"the wait {without_ids(wait.name)!r}"
-        name = next(iter(wait.calls or self._calls.suspension.open), wait.name)
+        name = wait.name
+        if wait.kind == "outcomes":
+            name = next(iter(wait.calls or self._calls.suspension.open), name)
         stored = self._record.stored_calls.get(name)
-        is_stored_call = stored is not None and type(stored.value) is CallState
-        step = stored.value.own.node.plan.name if stored and is_stored_call else self._new_calls.get(name)
-        return f"the wait {without_ids(name)!r}" if step is None else f"the call {step!r}"
+        if stored is not None and type(stored.value) is CallState:
+            return f"the call {stored.value.own.node.plan.name!r}"
+        if name in self._new_calls:
+            return f"the call {self._new_calls[name]!r}"
+        if of_handles := _WAIT_FOR_HANDLES.match(name):
+            return f"the wait for {'children' if wait.children else 'handles'} ({of_handles[1]})"
+        return f"the wait {without_ids(name)!r}"
 
     @LazyPart
     def _new_calls(self) -> dict[str, str]:

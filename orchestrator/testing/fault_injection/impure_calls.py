@@ -18,7 +18,7 @@ from typing import Any, Literal, NamedTuple
 from orchestrator import current_attempt
 from orchestrator.testing.fault_injection.side_effects import is_library_file
 
-Kind = Literal["clock", "random", "io"]
+Kind = Literal["clock", "sleep", "random", "io"]
 
 _CLOCKS = {f"{name}{unit}" for name in ("time", "monotonic", "perf_counter") for unit in ("", "_ns")}
 _CURRENT_DATES = {"now", "utcnow", "today"}
@@ -33,7 +33,7 @@ _SYSTEM_CALLS = {
     **dict.fromkeys(("mkdir", "remove", "rename", "replace", "rmdir", "unlink"), "changes a file"),
 }
 _NAMES = {
-    *(*_CLOCKS, *_CURRENT_DATES, *_CLOCKS_BY_DEFAULT, *_DRAWS, "urandom", "seed"),
+    *(*_CLOCKS, *_CURRENT_DATES, *_CLOCKS_BY_DEFAULT, *_DRAWS, "urandom", "seed", "sleep"),
     *(*_SENDS, *_QUERIES, *_WRITES, *_SYSTEM_CALLS),
 }
 _FILES = io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, io.FileIO
@@ -50,6 +50,7 @@ _ENTRY_MODULES = "orchestrator.worker.attempt", "orchestrator.worker.task_activi
 
 _ADVICE: dict[Kind, str] = {
     "clock": "A replay of the function would get another time. Use ctx.now(), or read the clock in a step.",
+    "sleep": "That holds a thread, and a replay of the function would sleep again. Use ctx.sleep().",
     "random": "A replay of the function would get another value. Use ctx.random() or ctx.uuid(), or draw it "
     "in a step.",
     "io": "A replay of the function would do that again, and nothing would undo it. Move it into a step.",
@@ -127,7 +128,7 @@ def _classify(function: Any, frame: FrameType) -> tuple[Kind, str] | None:
     kind = type(owner)
     module = owner.__name__ if kind is ModuleType else None
     if module == "time":
-        return "clock", f"calls time.{name}()"
+        return "sleep" if name == "sleep" else "clock", f"calls time.{name}()"
     if name in _CURRENT_DATES and issubclass(kind, type):
         return "clock", f"calls {owner.__name__}.{name}()"
     if module in ("posix", "nt", "_posixsubprocess"):
