@@ -103,7 +103,7 @@ class Execution(RunningAttempt):
         self._fault: FaultKind | None = None
         self._reports: SimpleQueue[WorkerReport | KeyboardInterrupt] = SimpleQueue()
         self._sent: list[Exchange] = []
-        # The exchanges that the function's own thread has committed, and that the test has therefore not seen.
+        # The exchanges that the function's own thread has committed, so that the test has not seen them.
         self._committed: set[Exchange] = set()
         self._commit_lock = threading.Lock()
         self._greenlet: greenlet | None = None
