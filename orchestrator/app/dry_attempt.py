@@ -11,7 +11,7 @@ from copy import copy
 from dataclasses import replace
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
-from orchestrator.current_attempt import ArgumentsOf, NestedRequest
+from orchestrator.current_attempt import ArgumentsOf, NestedRequest, refuse_writes
 from orchestrator.engine.transaction import Transaction
 from orchestrator.events.envelope import RUN_PREFIX
 from orchestrator.rules.calls import CancelCalls
@@ -79,6 +79,8 @@ class DryAttempt(RunningAttempt):
             lambda: None,
             interrupt=lambda _, exchange: exchange.reply(_nothing_new(exchange)),
         )
+        # This covers the function's writes that bypass `ctx`, such as `run.cancel()`.
+        services.variables.run(refuse_writes.set, lambda: self.ctx._calls.require_not_cancelled())
         is_resumed = task.phase == "running" or task.paused_after_us is not None
         claim = ClaimedTask(RUN_PREFIX + run.id, run, task, task.fence, task.attempts + (not is_resumed))
         super().__init__(services, claim)

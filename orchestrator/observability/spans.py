@@ -1,6 +1,7 @@
 """This module creates the OpenTelemetry spans of runs and attempts.
 
 A run's first event stores the parent span, so spans from different processes all belong to the same trace.
+A call of a step likewise stores the span in which it was made.
 """
 
 from collections.abc import Iterator
@@ -107,9 +108,9 @@ class Spans:
         attributes |= {f"orchestrator.{name}": value for name, value in own.items() if value is not None}
         noun = "workflow" if state.graph.plan.workflow and task.node.index == 0 else "step"
         name = f"{noun if task.role == 'do' else task.role} {task.node.plan.name}"
-        return self._tracer.start_span(
-            name, self._parent(state), SpanKind.CONSUMER, attributes, start_time=since_ns
-        )
+        caller = task.step_call.trace if task.step_call else None
+        parent = _W3C.extract({"traceparent": caller}, Context()) if caller else self._parent(state)
+        return self._tracer.start_span(name, parent, SpanKind.CONSUMER, attributes, start_time=since_ns)
 
     def _parent(self, state: RunState) -> Context:
         """Returns the trace context to which the run's spans belong.

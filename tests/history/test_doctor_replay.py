@@ -172,6 +172,8 @@ def test_a_guarded_change_passes_and_the_run_finishes(make_app):
         lambda ctx, app: ctx.publish("stage", 1),
         lambda ctx, app: ctx.spawn("child", "shop", "pen"),
         lambda ctx, app: app.start("shop", "pen"),
+        lambda ctx, app: app.get(ctx.run_id).cancel(),
+        lambda ctx, app: app.facts.put("stock", 1, expected_version=0),
         lambda ctx, app: ctx.continue_as_new("pen"),
         lambda ctx, app: "x" * 300_000,
     ],
