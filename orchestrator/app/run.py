@@ -16,7 +16,7 @@ from orchestrator.app.runtime import Runtime
 from orchestrator.async_wrappers import Waiting, await_on, awaitable, block_on, polling
 from orchestrator.durations import Duration, timeout_or_none
 from orchestrator.engine.external_transaction import ExternalTransaction
-from orchestrator.engine.run_stream import Stream, replay_records
+from orchestrator.engine.run_stream import Stream
 from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import NotFound
 from orchestrator.events.envelope import RUN_PREFIX, Event
@@ -41,7 +41,7 @@ from orchestrator.saga.compiler import Program
 from orchestrator.saga.function_types import Out
 from orchestrator.saga.mermaid import flowchart
 from orchestrator.saga.step import Step, name_of
-from orchestrator.store import log, log_scans, orm_session
+from orchestrator.store import log, orm_session
 from orchestrator.store.connection import Connection
 from orchestrator.store.orm_session import AnySession
 
@@ -346,17 +346,16 @@ def _read_brief_status(runtime: Runtime, stream: str) -> BriefStatus:
 
 
 def _read_allowed_actions(connection: Connection, plans: Plans, stream: str) -> list[str]:
-    if not (records := list(log_scans.of_stream(connection, stream))):
-        raise no_such_run(stream)
-    return state_machine.allowed_actions(
-        replay_records(plans.lookup_with_connection(connection), records).state
-    )
+    return state_machine.allowed_actions(replay.current_state(connection, plans, stream))
 
 
 def _draw_flowchart(connection: Connection, plans: Plans, stream: str) -> str:
-    steps = runs.status(connection, plans, stream).steps
-    plan, _ = runs.plans_and_children(connection, [stream])[stream]
-    return flowchart(plans.graph(connection, plan), {name: step.status for name, step in steps.items()})
+    steps, state = (
+        runs.status(connection, plans, stream).steps,
+        replay.current_state(connection, plans, stream),
+    )
+    calls = [task.call for task in state.tasks.values() if task.call]
+    return flowchart(state.graph, {name: step.status for name, step in steps.items()}, calls)
 
 
 def _wait_until(

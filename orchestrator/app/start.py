@@ -40,7 +40,7 @@ from orchestrator.limits import (
 )
 from orchestrator.observability import tracing
 from orchestrator.queries.run_search import no_such_run
-from orchestrator.queries.runs import already_rerun, of_streams
+from orchestrator.queries.runs import already_rerun, brief_statuses
 from orchestrator.queries.saga_plans import Plans
 from orchestrator.rules import cron
 from orchestrator.rules.graph import Graph
@@ -206,10 +206,9 @@ class PreparedStarts(NamedTuple):
         any input was replaced.
         """
         codec, commands, adopted = self.program.input, {run.stream: run.command for run in self.new}, False
-        for status in of_streams(transaction.connection, transaction.cache.plans, list(commands)):
-            command = commands[RUN_PREFIX + status.id]
-            if codec.is_same_input(command.input, status._stored()):
-                command.input, adopted = status._stored(), True
+        for stream, stored in _first_inputs(transaction.connection, list(commands)).items():
+            if codec.is_same_input(commands[stream].input, stored):
+                commands[stream].input, adopted = stored, True
         return adopted
 
 
@@ -269,10 +268,23 @@ def _encode_input(runtime: Runtime, codec: Codec, request: StartRequest) -> Any:
             return _RejectedInput(request.input, error)
         if request.id is not None and codec.annotation is not Any:
             streams = [RUN_PREFIX + check_name(request.id, "The id")]
-            for status in runtime.read(lambda connection, plans: of_streams(connection, plans, streams)):
-                if codec.is_same_input(request.input, status._stored()):
-                    return status._stored()
+            for stored in runtime.read(lambda connection, _: _first_inputs(connection, streams)).values():
+                if codec.is_same_input(request.input, stored):
+                    return stored
         raise
+
+
+def _first_inputs(connection: Connection, streams: list[str]) -> dict[str, Any]:
+    """Returns the inputs with which those of the runs that exist were started, by stream and in that order.
+
+    A run's status has its current input instead, which `continue_as_new` or a debounce may have replaced.
+    """
+    inputs, existing = {}, brief_statuses(connection, streams)
+    for stream in filter(existing.__contains__, streams):
+        for record in log.of_stream(connection, stream, limit=1):
+            if isinstance(event := decode(record), RunStarted):
+                inputs[stream] = event.input
+    return inputs
 
 
 def prepare_to_run(runtime: Runtime, saga: Saga | str, input: Any, run_id: str | None) -> PreparedStarts:
@@ -358,9 +370,7 @@ def _once_per_step(
 
     def stored_inputs() -> dict[str, Any]:
         streams = [run.stream for run in new]
-        found = runtime.read(lambda connection, plans: list(of_streams(connection, plans, streams)))
-        inputs = {RUN_PREFIX + status.id: status._stored() for status in found}
-        return {stream: inputs[stream] for stream in streams if stream in inputs}
+        return runtime.read(lambda connection, _: _first_inputs(connection, streams))
 
     def replace_rejected_inputs() -> None:
         rejected = [run for run in new if isinstance(run.command.input, _RejectedInput)]

@@ -34,6 +34,8 @@ class Parameters:
         )
         self._scope = user_functions.scope_of(fn)
         self._codecs: dict[str, Codec] = {}
+        # A decorator may supply these arguments, such as a database session, so `decode` passes no default.
+        self._optional = {each.name for each in own if each.default is not each.empty and _is_wrapped(fn)}
 
     def require_ctx_first(self) -> None:
         """Raises if the function's first parameter is clearly not meant for `ctx`."""
@@ -156,6 +158,11 @@ class Parameters:
         bound.apply_defaults()
         if missing := {*self.names} - bound.arguments.keys():
             raise InvalidInput(f"{self._what} was called without {min(missing)!r}. Give that a default.")
+        for name, parameter in reversed([*self.signature.parameters.items()]):
+            if name in self._optional and name not in values:
+                del bound.arguments[name]
+            elif parameter.kind not in (Parameter.KEYWORD_ONLY, Parameter.VAR_KEYWORD):
+                break
         return bound.args, bound.kwargs
 
     def are_passed_to(self, other: Callable[..., Any], first: tuple[str, ...], what: str) -> bool:
@@ -165,11 +172,12 @@ class Parameters:
         """
         user_functions.annotations(other, first, what, more=True)
         theirs = Parameters(other, len(first), what)
-        if self._fit(other, len(first)):
-            self._require_agreement(theirs, what)
-            return True
         # A decorator may supply further arguments, such as a database session.
-        if hasattr(other, "__wrapped__") and self.names and theirs.names[: len(self.names)] == self.names:
+        if self._fit(other, len(first)) or (
+            _is_wrapped(other) and self.names and theirs.names[: len(self.names)] == self.names
+        ):
+            self._require_agreement(theirs, what)
+            self._optional -= theirs._needed_of(self) if _is_wrapped(other) else {*self.names}
             return True
         try:
             user_functions.annotations(other, first, what)
@@ -201,11 +209,7 @@ class Parameters:
 
     def _require_agreement(self, theirs: "Parameters", what: str) -> None:
         """Raises if another function would get one of these arguments in a parameter meant for another."""
-        own, other = (
-            [each for each in side.signature.parameters.values() if each.kind in _POSITIONAL]
-            for side in (self, theirs)
-        )
-        for mine, their in zip(own, other, strict=False):
+        for mine, their in zip(self._positional(), theirs._positional(), strict=False):
             if their.name != mine.name and their.name in self.names:
                 raise DefinitionError(
                     f"{what} would get the argument {mine.name!r} as {their.name!r}. Give it the arguments "
@@ -214,6 +218,19 @@ class Parameters:
             type_conflicts.require_fit(
                 self._known_type(mine), theirs._known_type(their), what, f"the argument {mine.name!r}"
             )
+
+    def _needed_of(self, source: "Parameters") -> set[str]:
+        """Returns the names of those arguments of `source` for which this function has no default."""
+        pairs = [*zip(source._positional(), self._positional(), strict=False)]
+        pairs += [
+            (each, self.signature.parameters[name])
+            for name, each in source.signature.parameters.items()
+            if each.kind == Parameter.KEYWORD_ONLY and name in self.names
+        ]
+        return {given.name for given, own in pairs if own.default is own.empty}
+
+    def _positional(self) -> list[Parameter]:
+        return [each for each in self.signature.parameters.values() if each.kind in _POSITIONAL]
 
     def _known_type(self, parameter: Parameter) -> Any:
         if parameter.annotation is Parameter.empty:
@@ -239,6 +256,10 @@ def _parameters_of(fn: Callable[..., Any]) -> list[Parameter]:
     except ValueError:
         # Some built-in functions have no signature.
         return [Parameter("args", Parameter.VAR_POSITIONAL), Parameter("kwargs", Parameter.VAR_KEYWORD)]
+
+
+def _is_wrapped(fn: Callable[..., Any]) -> bool:
+    return hasattr(fn, "__wrapped__")
 
 
 def _bare(parameter: Parameter) -> str:

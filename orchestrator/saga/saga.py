@@ -1,14 +1,14 @@
 """This module defines `Saga`, with which users declare a graph of steps, and hooks."""
 
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, Generic, Never, Protocol, Unpack, overload
+from typing import TYPE_CHECKING, Any, Generic, Never, Protocol, Unpack, get_args, overload
 
 from typing_extensions import TypeVar
 
 from orchestrator.durations import Duration, seconds
 from orchestrator.errors import DefinitionError, LimitExceeded, short_repr
 from orchestrator.limits import MAX_COUNT, MAX_STEPS, bounded, check_int, check_list_of, check_name
-from orchestrator.saga import dramatiq_actors, user_functions
+from orchestrator.saga import dramatiq_actors, type_conflicts, user_functions
 from orchestrator.saga.annotations import Namespace
 from orchestrator.saga.called_step import CalledStep
 from orchestrator.saga.called_step_lookup import CalledSteps
@@ -387,7 +387,7 @@ class Saga(Generic[In, Out]):
 
     def _program(self) -> Program:
         if self._compiled is None:
-            self._compiled = compile_saga(
+            program = compile_saga(
                 self.name,
                 self.version,
                 self._settings,
@@ -396,4 +396,22 @@ class Saga(Generic[In, Out]):
                 self._hooks,
                 self._called,
             )
+            self._check_type_arguments(program)
+            self._compiled = program
         return self._compiled
+
+    def _check_type_arguments(self, program: Program) -> None:
+        """Raises if `Saga[Input, Result](...)` contradicts the saga, which a type checker cannot see."""
+        input, result = (*get_args(getattr(self, "__orig_class__", None)), Any, Any)[:2]
+        last = program.graph.plan.steps[-1]
+        actual = list if last.each else program.results[last.name].annotation
+        if type_conflicts.cannot_be(program.input.annotation, input):
+            raise DefinitionError(
+                f"Saga {self.name!r} is declared to take {type_conflicts.name_of(input)}, but its input= is "
+                f"{type_conflicts.name_of(program.input.annotation)}."
+            )
+        if type_conflicts.cannot_be(actual, result):
+            raise DefinitionError(
+                f"Saga {self.name!r} is declared to give {type_conflicts.name_of(result)}, but its last "
+                f"step, {last.name!r}, gives {type_conflicts.name_of(actual)}."
+            )

@@ -101,6 +101,27 @@ def test_an_undo_that_expects_none_is_taken(annotation):
     assert Saga("saga").step(nothing).compensate(undo) is undo
 
 
+@pytest.mark.parametrize(
+    ("kind", "options", "message"),
+    [
+        (Saga[str], {}, "declared to take str, but its input= is int"),
+        (Saga[int, int], {}, "declared to give int, but its last step, 'text', gives str"),
+        (Saga[int, str], {"each": lambda ctx: [1]}, "declared to give str, but .* gives list"),
+    ],
+)
+def test_type_arguments_must_agree_with_the_graph(app, kind, options, message):
+    def text(ctx) -> str:
+        return "text"
+
+    wrong, right = kind("wrong", input=int), Saga[int, str | list[str]]("right", input=int)
+    for saga in (wrong, right):
+        saga.step(text, **options)
+
+    with pytest.raises(DefinitionError, match=message):
+        Orchestrator(sagas=[wrong])
+    assert app.run(right, 1).result() == (["text"] if options else "text")
+
+
 def test_any_callable_is_a_step(app):
     class Local(BaseModel):
         n: int

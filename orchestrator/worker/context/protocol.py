@@ -83,9 +83,9 @@ class Context(Protocol[Input, Deps]):
     call, so later passes see the same values. A pass that makes other calls than the stored ones stops before
     any effect, and the run escalates to an operator.
 
-    Waits and child runs need no names, since repeats are numbered. If you give a checkpoint, a child run or a
-    wait a name, use that name only once in a pass. A wait may free the worker by raising a `BaseException`.
-    Do not catch that exception.
+    Waits and child runs need no names, since repeats are numbered. Use the name of a checkpoint or of a child
+    run only once in a pass. A wait may free the worker by raising a `BaseException`. Do not catch that
+    exception.
 
     To a type checker, `Context[Order, Clients]` has an `Order` as `input` and a `Clients` as `deps`. Either
     may be left out from the right, and is then `Any`.
