@@ -63,6 +63,8 @@ MAX_CALLS = 50_000
 MAX_BUFFERED_SIGNALS = 10_000
 # After `continue_as_new`, a run still recognises the ids of this many of its latest signals.
 MAX_KEPT_SIGNAL_IDS = 1_000
+# `continue_as_new` keeps an undone call whose code may still be running, if it was undone this recently.
+MAX_KEPT_CALL_AGE_S = 3_600
 # The names of a `select`'s signals share one entry of a database index.
 MAX_SELECTED_SIGNALS = 32
 MAX_PUBLISHED = 1_000

@@ -5,9 +5,9 @@ A *pass* is one execution of a step's function from its first line. A wait or a 
 step read from its context, or an error that it caught. Answers are stored together with the next call.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import dropwhile, islice
 from types import MappingProxyType
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -25,6 +25,8 @@ CAUGHT_ERROR_PREFIX = "error "
 MARKER_CLAIM_PREFIX = "claim "
 # An answer that says that the function cancelled a call or a wait, and after how many seconds:
 CANCELLED_PREFIX = "cancel of "
+# The answer "order 3" names the third call or wait of an async function to return or to be cancelled:
+ORDER_PREFIX = "order "
 # A call of `ctx.commit`:
 COMMIT_PREFIX = "commit "
 # A call that released a marker:
@@ -202,13 +204,17 @@ def note_progress(task: TaskState, event: CallEvent | StepCalled) -> None:
         task.furthest_place, task.uncounted_attempts, task.deferrals = event.place, task.attempts - 1, 0
 
 
-def forget(task: TaskState, entries: Iterable[str], *, is_deferral: bool = False) -> None:
+def forget(task: TaskState, entries: Sequence[str], *, is_deferral: bool = False) -> None:
     """Lets a step that failed or raised `RetryAfter` run again without replaying what led to that.
 
     Each entry names a stored `ctx` call, or an answer (a value that the step read, or an error that it
     caught). `SAME_PATH_PREFIX` before an answer's name means that the step's later calls are still required.
     """
     answers, calls = task.answers or {}, task.calls or {}
+    # The failure has passed through these scopes, so the retry must do again what they have undone.
+    if scopes := [entry for entry in entries if entry in calls and calls[entry].kind == "undo"]:
+        members = [work for each in scopes for work in outcome_of(task, each).members]
+        forget_undone(task, filter(_was_undone, members), scopes)
     for entry in entries:
         if (name := entry.removeprefix(SAME_PATH_PREFIX)) in answers:
             answer = answers.pop(name)
@@ -221,11 +227,6 @@ def forget(task: TaskState, entries: Iterable[str], *, is_deferral: bool = False
         elif entry in calls and _is_marker_release(entry):
             # The next pass claims the marker again, so it must also release the marker again.
             del calls[entry]
-        elif entry in calls and calls[entry].kind == "undo":
-            # The failure has passed through a scope, so the retry must do again what the scope has undone.
-            forget_undone(task, filter(_was_undone, outcome_of(task, entry).members))
-            calls.pop(entry, None)
-            (task.outcomes or {}).pop(entry, None)
         elif call := calls.get(entry):
             # A different call may replace this one only after a deferral, or if this one is a write or was
             # made in an error handler. Otherwise a start or a signal with other arguments would be sent
@@ -235,7 +236,7 @@ def forget(task: TaskState, entries: Iterable[str], *, is_deferral: bool = False
 
 
 def _was_undone(work: StartedWork) -> bool:
-    """Returns whether the undo of a scope has covered this work. It leaves out what has been committed."""
+    """Returns whether an undo has covered this work. An undo leaves out what has been committed."""
     pending = work.own.pending_undo if type(work) is CallState else None
     return work.batch is not None and not (pending and pending.is_final)
 
@@ -245,16 +246,19 @@ def outcome_of(task: TaskState, name: str) -> RecordedCall:
     return (task.outcomes or {}).get(name) or (task.calls or {})[name]
 
 
-def forget_undone(task: TaskState, undone: Iterable[StartedWork]) -> None:
+def forget_undone(task: TaskState, undone: Iterable[StartedWork], waits: Iterable[str] = ()) -> None:
     """Lets a task call steps and start children again that have been undone, and forgets the waits for them.
 
-    The function may then take another path, so it may leave out or replace the calls that came later.
+    `waits` names further waits to forget. The function may then take another path, so it may leave out or
+    replace the calls that came later.
     """
     calls, forgotten = task.calls or {}, set(undone)
     names = {each.name for each in forgotten if each.name in calls and calls[each.name].value is each}
+    names.update(waits, (name for name in calls if not forgotten.isdisjoint(outcome_of(task, name).members)))
+    names.update(_forget_order(task, names))
     is_later = False
     for name, call in list(calls.items()):
-        if name in names or not forgotten.isdisjoint(outcome_of(task, name).members):
+        if name in names:
             is_later = True
             del calls[name]
             (task.outcomes or {}).pop(name, None)
@@ -264,6 +268,24 @@ def forget_undone(task: TaskState, undone: Iterable[StartedWork]) -> None:
             del calls[name]
         elif is_later:
             calls[name] = call._replace(required=False, forgotten=type(call.value) is CallState)
+
+
+def _forget_order(task: TaskState, names: Collection[str]) -> list[str]:
+    """Forgets the order in which an async function got its outcomes, from the first of these calls onwards.
+
+    Returns the calls and waits that the function cancelled from then on, since the retry may need them.
+    """
+    answers, calls = task.answers or {}, task.calls or {}
+    order = {key: answer.value for key, answer in answers.items() if key.startswith(ORDER_PREFIX)}
+    numbered = sorted(order, key=lambda key: int(key.removeprefix(ORDER_PREFIX)))
+    cancelled = []
+    for key in dropwhile(lambda key: order[key].removeprefix(CANCELLED_PREFIX) not in names, numbered):
+        del answers[key]
+        name = order[key].removeprefix(CANCELLED_PREFIX)
+        is_cancelled = name != order[key] and name in calls
+        if is_cancelled and (type(work := calls[name].value) is not CallState or _was_undone(work)):
+            cancelled.append(name)
+    return cancelled
 
 
 def _is_outcome_of_call(answer_name: str) -> bool:

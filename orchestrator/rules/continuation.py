@@ -1,13 +1,16 @@
 """This module lets a workflow continue as new: the run goes on under its id, and forgets its tasks."""
 
+from collections.abc import Mapping
 from itertools import islice
 
+from orchestrator.durations import micros
 from orchestrator.events import types as events
+from orchestrator.events.snapshots import ClaimEnd
 from orchestrator.events.types import Payload
-from orchestrator.limits import MAX_KEPT_SIGNAL_IDS
+from orchestrator.limits import MAX_KEPT_CALL_AGE_S, MAX_KEPT_SIGNAL_IDS
 from orchestrator.rules import run
 from orchestrator.rules.handler_registry import evolves
-from orchestrator.rules.state import DEADLINE_TASK, RunState
+from orchestrator.rules.state import DEADLINE_TASK, RunState, TaskState
 
 _KEPT = "published", "signals", "buffered_signals", "signal_ids", "readable_from"
 _EVENTS_PER_COPIED_ENTRY = 4
@@ -27,7 +30,7 @@ def continue_as_new(state: RunState) -> list[Payload]:
         deadline_us=state.deadline_us,
     )
     to_copy = state.buffered_signals + min(len(state.signal_ids), MAX_KEPT_SIGNAL_IDS) + len(state.published)
-    if to_copy * _EVENTS_PER_COPIED_ENTRY > state.version - state.readable_from:
+    if to_copy * _EVENTS_PER_COPIED_ENTRY > state.version - state.readable_from or _tasks_to_keep(state):
         return [continued.model_copy(update={"stands_alone": False})]
     ids = islice(reversed(state.signal_ids.items()), MAX_KEPT_SIGNAL_IDS)
     copied = {
@@ -40,6 +43,43 @@ def continue_as_new(state: RunState) -> list[Payload]:
     return [continued.model_copy(update=copied), *kept]
 
 
+def _tasks_to_keep(state: RunState) -> list[TaskState]:
+    """Returns the undone calls that a late report would have to undo again, with their compensations.
+
+    A worker that has died never reports, so a call is kept only for a limited time.
+    """
+    since_us = state.steps[state.graph.roots[0]].tasks[0].since_us - micros(MAX_KEPT_CALL_AGE_S)
+    calls = {
+        task
+        for task in state.tasks.values()
+        if task.lost_fences
+        and task.call is not None
+        and task.since_us > since_us
+        and _awaits_report(state, task)
+    }
+    if not calls:
+        return []
+    return [
+        task for task in state.tasks.values() if task in calls or (task.of in calls and task.role != "wait")
+    ]
+
+
+def _awaits_report(state: RunState, task: TaskState) -> bool:
+    is_undone = (
+        task.pending_undo is not None and not task.pending_undo.is_final and "undo" in task.node.actions
+    )
+    return is_undone and any(state.ended_claims[fence] == "lost" for fence in task.lost_fences)
+
+
+def _keep(state: RunState, task: TaskState, ended_claims: Mapping[int, ClaimEnd]) -> None:
+    """Puts a task back into the run, with no ties to the calls that the run has forgotten."""
+    state.tasks[task.id], task.started, task.subtasks = task, None, None
+    for fence in filter(None, (*task.lost_fences, task.fence)):
+        state.ended_claims[fence] = ended_claims[fence]
+    if (call := task.call) is not None:
+        call.batch, call.has_turn, call.level = None, True, 0
+
+
 def _can_continue(state: RunState, event: events.RunContinued) -> bool:
     return state.continues and not (state.open or state.undoing) and event == continue_as_new(state)[0]
 
@@ -47,7 +87,12 @@ def _can_continue(state: RunState, event: events.RunContinued) -> bool:
 @evolves(events.RunContinued, valid_if=_can_continue)
 def _on_continued(state: RunState, event: events.RunContinued, at_us: int) -> None:
     """Begins the workflow again. If the event stands alone, the events before it may not have been read."""
+    kept = [] if event.stands_alone else _tasks_to_keep(state)
+    steps, ended_claims = state.steps, state.ended_claims
     state.reset(keep=("published",) if event.stands_alone else _KEPT)
+    for task in kept:
+        state.steps[task.node.name] = steps[task.node.name]
+        _keep(state, task, ended_claims)
     state.version = state.continued_version = event.through + 1
     state.input, state.has_new_input, state.has_new_labels = event.input, True, True
     state.fences, state.last_task, state.aged_from_us = event.fences, event.tasks, at_us

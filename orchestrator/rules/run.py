@@ -326,7 +326,8 @@ def end_abandoned(state: RunState) -> list[Payload]:
     """Returns the events that cancel an abandoned run's tasks, except for its hooks, and end the run."""
     if state.ended_us is not None:
         return []
-    to_cancel = (task for task in state.open.values() if task.purpose != "hook")
+    # A concurrent wait ends with the function that it belongs to.
+    to_cancel = (task for task in state.open.values() if (task.of or task).purpose != "hook")
     return [*(task_event(task, events.TaskCancelled) for task in to_cancel), end(state)]
 
 

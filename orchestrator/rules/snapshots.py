@@ -200,8 +200,12 @@ def _on_snapshot(state: RunState, event: RunSnapshot, at_us: int) -> None:
     state.reported_outcome, state.pivots = event.status, dict.fromkeys(event.pivots)
     state.signal_ids = dict(zip_longest(event.signals, event.payloads, fillvalue=""))  # type: ignore[arg-type]
     state.unconsumed = event.unconsumed
-    for summary in event.tasks:
+    # A call that was kept when the run continued as new is older than its caller, which must come first.
+    adopters = {each.call.caller for each in event.tasks if each.call and each.call.caller > each.task}
+    for summary in sorted(event.tasks, key=lambda each: each.task not in adopters):
         _restore_task(state, summary)
+    if adopters:
+        state.tasks = {each.task: state.tasks[each.task] for each in event.tasks}
     if event.error_task is not None:
         state.error = state.tasks[event.error_task].error
     for name, step in state.steps.items():

@@ -148,6 +148,8 @@ class TaskState:
     timeout_us: int | None = None
     # When a running call loses its claim, if it has been asked to stop while its run goes on.
     stop_us: int | None = None
+    # The fencing tokens of the claims that were taken from their holders.
+    lost_fences: Sequence[int] = ()
     # How often an attempt has failed, been deferred or lost its claim. Each may change what is replayed.
     interruptions: int = 0
 

@@ -292,12 +292,21 @@ def _on_enqueued(state: RunState, event: events.TaskEnqueued, at_us: int) -> Tas
             state.steps[name] = StepState([task]) if role == "do" else StepState([], preparation=task)
             del state.steps_to_start[name]
             task.key, task.backlog = state.key, state.assign
+            if state.continued_version:
+                _adopt_kept_calls(state, task)
         elif of is None:
             _add_item(state, task)
         else:
             _add_compensation_or_fallback(state, task, of)
         state.steps[name].unclaimed += 1
     return task
+
+
+def _adopt_kept_calls(state: RunState, function: TaskState) -> None:
+    """Gives the calls that a workflow has kept from before it continued as new a caller that the run has."""
+    for task in state.tasks.values():
+        if task.call is not None:
+            task.call.task = function
 
 
 def purpose_of(role: Role, of: TaskState | None) -> Purpose:
@@ -393,6 +402,8 @@ def end_claim(state: RunState, task: TaskState, end: ClaimEnd, *, had_no_effect:
     """Records how the task's claim ended, and leaves the task ready."""
     state.ended_claims[task.fence] = end
     task.phase, task.due_us, task.timeout_us = "ready", None, None
+    if end == "lost":
+        task.lost_fences = [*task.lost_fences, task.fence]
     if end != "released":
         task.paused_after_us = None
         task.interruptions += end != "paused"

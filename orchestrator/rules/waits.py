@@ -384,11 +384,9 @@ def forget_failed_wait(task: TaskState) -> None:
     if type(call := calls[name].value) is CallState:
         checkpoints.forget_undone(task, [call])
     elif ended.outcome is not None and (name in (task.outcomes or ()) or next(reversed(calls)) == name):
-        del calls[name]
-        (task.outcomes or {}).pop(name, None)
         undone, to_visit = set[StartedWork](), list(ended.members)
         while to_visit:
             if (work := to_visit.pop()).status in ("compensated", "cancelled") and work not in undone:
                 undone.add(work)
                 to_visit += work.after if type(work) is ChildState else ()
-        checkpoints.forget_undone(task, undone)
+        checkpoints.forget_undone(task, undone, [name])

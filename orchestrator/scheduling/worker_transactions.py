@@ -185,8 +185,8 @@ def _warn_of_forgotten_result(claimed: ClaimedTask) -> None:
     task = claimed.task
     if task.role == "do" and "undo" in task.node.actions:
         logger.warning(
-            "Step %r of run %r gave a result after the run had continued as new, which made its earlier "
-            "calls final. If that call was undone, check its effect by the idempotency key %s.",
+            "Step %r of run %r gave a result after the run had continued as new, and had forgotten the "
+            "call. If that call was undone, check its effect by the idempotency key %s.",
             *(task.node.plan.name, claimed.state.id, claimed.idempotency_key),
         )
 

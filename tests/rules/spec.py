@@ -3,13 +3,16 @@
 from orchestrator.durations import micros
 from orchestrator.events.plan import ActionPlan, Plan, RetryPlan, StepPlan
 from orchestrator.events.types import Failure
+from orchestrator.rules.calls import CallStep
+from orchestrator.rules.checkpoints import NO_TRACE
 from orchestrator.rules.claims import ClaimTask, CompleteTask, ExpireClaim, ReleaseTask
 from orchestrator.rules.failures import FailTask
 from orchestrator.rules.graph import Graph
+from orchestrator.rules.progress import CommitWork
 from orchestrator.rules.run import CancelRun, StartRun
 from orchestrator.rules.state import RunState
 from orchestrator.rules.state_machine import decide, evolve, follow_up
-from orchestrator.rules.waits import WakeTask
+from orchestrator.rules.waits import BeginWait, WakeTask
 
 LEASE_S = 30
 GRACE_S = 10
@@ -71,8 +74,19 @@ class Given:
             return claim
         return self.claims[claim] if self.task(claim).phase == "running" else self.claim(claim)
 
-    def complete(self, claim, result=None):
-        return self.send(CompleteTask(*self.held(claim), result))
+    def complete(self, claim, result=None, **how):
+        return self.send(CompleteTask(*self.held(claim), result, **how))
+
+    def call(self, claim, plan):
+        """The call is recorded under its step's name."""
+        return self.send(CallStep(*self.held(claim), plan.name, plan, {}, NO_TRACE))
+
+    def wait(self, claim, kind, *calls):
+        """The wait is recorded under its kind."""
+        return self.send(BeginWait(*self.held(claim), kind, kind, calls=calls))
+
+    def commit(self, claim):
+        return self.send(CommitWork(*self.held(claim), "commit 1", NO_TRACE))
 
     def fail(self, claim, **how):
         return self.send(FailTask(*self.held(claim), BOOM, **how))
@@ -94,6 +108,10 @@ class Given:
 
     def cancel(self, **fields):
         return self.send(CancelRun(**fields))
+
+
+def given_workflow():
+    return Given(step("main", undo=False), workflow=True)
 
 
 def describe(event):

@@ -6,7 +6,7 @@ import sys
 from importlib import import_module
 
 from orchestrator import rules
-from orchestrator.events import decisions
+from orchestrator.events import decisions, entities
 from orchestrator.events.decoding import EVENT_TYPES
 from orchestrator.maintenance.import_checks import EVENT_NAME_PREFIXES
 from orchestrator.rules import handler_registry
@@ -27,11 +27,12 @@ def test_every_command_has_a_rule():
 def test_every_event_type_of_a_run_has_an_evolve_function_and_an_import_check():
     import_all_rules()
     of_other_streams = ("ArchiveWritten", *filter(None, EVENT_NAME_PREFIXES.values()))
+    of_other_modules = decisions.__name__, entities.__name__
     of_runs = {
         event_type
         for name, event_type in EVENT_TYPES.items()
         if event_type.of_task
-        or not (name.startswith(of_other_streams) or event_type.__module__ == decisions.__name__)
+        or not (name.startswith(of_other_streams) or event_type.__module__ in of_other_modules)
     }
     assert set(handler_registry.EVOLVE) == set(handler_registry.IMPORT_CHECKS) == of_runs
 

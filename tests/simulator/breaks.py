@@ -1,17 +1,24 @@
 """This module puts faults into the real engine, at least one for each check, to show that each can fail."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import NamedTuple
 from unittest.mock import patch
 
-from orchestrator.events.types import LateResult, SignalReceived
+from orchestrator.coordination.entities import writes as entity_writes
+from orchestrator.coordination.entities.queries import queue_of
+from orchestrator.engine import projector
+from orchestrator.events.types import LateResult, SignalKept, SignalReceived
 from orchestrator.queries import timers
 from orchestrator.rules import (
     checkpoints,
     claims,
+    continuation,
     handler_registry,
     late_results,
+    outcomes,
+    run,
     seeds_and_hashes,
     signals,
     tasks,
@@ -20,13 +27,17 @@ from orchestrator.rules import (
 from orchestrator.rules import unneeded_work as dropped_children
 from orchestrator.rules.state import RunState
 from orchestrator.rules.waits import WakeTask
+from orchestrator.scheduling import debouncing
 from orchestrator.scheduling import worker_transactions as poll
 from orchestrator.scheduling.claim import ClaimedTask
 from orchestrator.scheduling.limits import QueueCapacity
 from orchestrator.store.archive import Archive
 from orchestrator.store.assumptions import Assumptions
+from orchestrator.worker.attempt import RunningAttempt
+from orchestrator.worker.context.async_outcomes import AsyncOutcomes
 from orchestrator.worker.context.call_record import CallRecord
 from orchestrator.worker.context.calls import StepCalls
+from orchestrator.worker.context.scopes import Scope
 from orchestrator.worker.settings import WorkerSettings
 
 BREAKS = {}
@@ -226,6 +237,115 @@ def losers_run_on():
 def late_error_ignored():
     """An error or a wait from a lost claim is not recorded."""
     return patch.object(late_results, "end_without_result", lambda *_: [])
+
+
+@breaks("rule 22", 0)
+def calls_undone_at_once():
+    """All the calls of a function are undone side by side, even those that ran one after another."""
+
+    def settle(real, state, call, status, value):
+        level = call.task.started.min_level
+        real(state, call, status, value)
+        call.task.started.min_level = level
+
+    return _wrapped(outcomes, "settle_call", settle)
+
+
+@breaks("rule 22", 0)
+def calls_undone_one_by_one():
+    """Calls that overlapped are undone one after another."""
+
+    def record(real, caller, *arguments):
+        real(caller, *arguments)
+        if caller.started:
+            caller.started.min_level += 1
+
+    return _wrapped(checkpoints, "record_subtask", record)
+
+
+@breaks("rule 23", 0)
+def commit_ignored():
+    """An undo covers the calls that had completed before a commit."""
+    return patch.object(undo, "commit", lambda state: None)
+
+
+@breaks("rule 24", 0)
+def committed_call_repeated():
+    """A retry makes all the calls of a failed scope again, even those that the scope had committed."""
+    return patch.object(checkpoints, "_was_undone", lambda work: True)
+
+
+@breaks("rule 25", 0)
+def order_not_stored():
+    """An async function is given the outcomes of its calls in whatever order a pass finds them."""
+    return patch.object(AsyncOutcomes, "_store_order", lambda *_: None)
+
+
+@breaks("rule 26", 0)
+def handlers_overlap():
+    """A call of an entity begins at once, although an earlier one is still running."""
+
+    def start(state, command, now_us):
+        is_gated = command.gated and not (command.source and command.source.entity and not command.delay)
+        return run._start(state, replace(command, gated=is_gated), now_us)
+
+    return patch.dict(handler_registry.DECIDE, {run.StartRun: start})
+
+
+@breaks("rule 27", 0)
+@contextmanager
+def failed_handler_keeps_state():
+    """A handler's changes to the state are stored although it has failed."""
+    changes = {}
+
+    def report(real, attempt, fail):
+        if attempt._entity_state is not None:
+            changes[attempt._claim.state.seed] = attempt._entity_state.changes()
+        real(attempt, fail)
+
+    def advance(real, transaction, entity, actor):
+        current = queue_of(transaction.registers.lock_and_read(entity)).current
+        if current and (state := transaction.get(f"run:{current}").state).ended_us and state.seed in changes:
+            state.new_state = changes[state.seed]
+            with patch.object(RunState, "outcome", "completed"):
+                return real(transaction, entity, actor)
+        return real(transaction, entity, actor)
+
+    with _wrapped(RunningAttempt, "_report_failure", report), _wrapped(entity_writes, "advance", advance):
+        yield
+
+
+@breaks("rule 28", 0)
+def scope_forgets_a_call():
+    """The undo of a scope leaves out the first call that its block has made."""
+
+    def leave(real, scope, error):
+        del scope.calls[:1]
+        return real(scope, error)
+
+    return _wrapped(Scope, "_leave", leave)
+
+
+@breaks("rule 29", 0)
+def signals_dropped_on_continue():
+    """A run that continues as new loses the signals that it has not consumed."""
+
+    def continue_as_new(real, state):
+        return [event for event in real(state) if type(event) is not SignalKept]
+
+    return _wrapped(continuation, "continue_as_new", continue_as_new)
+
+
+@breaks("rule 30", 0)
+def burst_not_joined():
+    """Each debounced start begins a run of its own."""
+    return patch.object(debouncing, "is_still_delayed", lambda *_: False)
+
+
+@breaks("projections", 0)
+def value_not_projected():
+    """A published value reaches the log, but not the table from which it is read."""
+    return patch.object(projector, "published_rows", lambda *_: [])
 
 
 @breaks("policies", 13)

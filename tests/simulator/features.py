@@ -83,12 +83,15 @@ OF_FUNCTIONS = (
     *("run timeout", "hooks", "queue limits", "round robin", "cancel", "resolve", "stop worker", "guest"),
     *("compact", "rebuild", "verify", "follow", "inspect"),
 )
-WEIGHTS |= dict.fromkeys(("start", "scope", "raise", "nested", "branches"), 2) | {"graph": 0.6}
+WEIGHTS |= dict.fromkeys(("start", "scope", "raise", "nested", "branches", "async", "commit"), 2) | {
+    "graph": 0.6
+}
 THEMES_OF_FUNCTIONS = (
     ("start", "scope", "commit", "nested", "raise", "permanent", "cancel", "slow"),
     ("async", "branches", "scope", "signal", "sleep", "permanent", "raise", "read"),
     ("entity", "raise", "permanent", "cancel", "slow", "async", "resolve", "compact"),
     ("continue", "signal", "start", "slow", "step timeout", "children", "labels", "publish", "compact"),
+    ("continue", "slow", "step timeout", "scope", "nested", "cancel", "inspect", "verify", "compact"),
     ("pivot", "scope", "commit", "start", "permanent", "raise", "resolve", "nested", "children"),
     ("graph", "nested", "scope", "start", "error", "permanent", "fallback", "skip", "retry after"),
     ("slow", "step timeout", "start", "scope", "raise", "busy undo", "failing undo", "compact", "hooks"),

@@ -44,7 +44,9 @@ def story(evidence, violations, broken=None):
         (commit.at, _event(row, culprit))
         for commit in evidence.commits
         for row in evidence.tape[commit.first - 1 : commit.last]
-        if row[1].startswith(family) or not row[1].startswith(("run:", "plan:")) or "entity" in scenario["features"]
+        if row[1].startswith(family)
+        or not row[1].startswith(("run:", "plan:"))
+        or "entity" in scenario["features"]
     ]
     for victim, began, _, kind in evidence.disturbances:
         told.append(

@@ -187,7 +187,9 @@ class _Story:
             operators.verify()
         if world.scenario["called"]:
             self.entities.read_all()
-        if ("archive:files" in world.disk.versions or world.has("continue")) and "run:r0" in world.disk.versions:
+        if (
+            "archive:files" in world.disk.versions or world.has("continue")
+        ) and "run:r0" in world.disk.versions:
             # Starting an id again must give the same run, whatever has become of its events.
             with world.call("start", run="r0"):
                 self.clients.app.start("main", 0, id="r0")

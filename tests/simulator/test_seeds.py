@@ -24,14 +24,16 @@ CHECKER = sorted(Path(__file__).with_name("checker").glob("*.py"))
 
 _NOT_SIMULATED = {
     *("FactTypeSet", "TriggerRemoved", "TokenIssued", "TokenRevoked"),
-    *("ProposalMade", "TermBegan", "TimeoutMoved"),
+    *("ProposalMade", "TermBegan"),
+    # A run would have to call steps thousands of times. `tests/conformance` reaches the limit.
+    "TaskEscalated limit",
 }
 _PLACES = ("before a commit", "after a commit", "inside a transaction", "after a read", "in a step")
 TO_REACH = {
     *(decoding.EVENT_TYPES.keys() - _NOT_SIMULATED),
-    *(f"TaskEnqueued {role}" for role in ("undo", "prepare", "fallback", "hook")),
+    *(f"TaskEnqueued {role}" for role in ("undo", "prepare", "fallback", "hook", "wait")),
     *(f"TaskFailed {then}" for then in (*get_args(types.AfterFailure), "permanent", "breaker")),
-    *(f"TaskEscalated {why}" for why in get_args(types.EscalationReason)),
+    *({f"TaskEscalated {why}" for why in get_args(types.EscalationReason)} - _NOT_SIMULATED),
     *(f"TaskDeferred {scope}" for scope in ("key", "queue")),
     *(f"EscalationResolved {action}" for action in get_args(types.Action)),
     *(f"WaitStarted {kind}" for kind in get_args(types.WaitKind)),
@@ -71,7 +73,7 @@ TO_REACH = {
 
 # About one seed in several hundred comes to these, so only longer runs are sure to.
 _RARE = {
-    *("ChildReopened", "TaskDeferred key", "LateResult after a snapshot"),
+    *("TimeoutMoved", "ChildReopened", "TaskDeferred key", "LateResult after a snapshot"),
     "a running step is asked to stop",
     "only a step that ended in time gets back the time that it had left",
     "a step's compensations make each write once",

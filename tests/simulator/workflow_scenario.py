@@ -47,6 +47,9 @@ class WorkflowGenerator(Generator):
         is_async = self.has("async", 0.7)
         body = self.body(self.pick(sizes), OPERATIONS, reach | {"is_async": is_async})
         if self.has("raise", 0.5):
+            # A commit shows only in an undo.
+            if self.has("commit", 0.6):
+                body.insert(self.random.randint(0, len(body)), self.operation("commit", (), reach))
             body.append(self.operation("raise", (), reach))
         function = self.function(name, body, is_async) | {"queue": "default", "attempts": None}
         return self.described(name, "workflow", [function])
@@ -115,6 +118,7 @@ class WorkflowGenerator(Generator):
             "differ": depth > 0,
         }
         kinds = [each for each in offered if self.has(each) and not excluded.get(each)]
+        kinds += ["branches"] * ("branches" in kinds)
         kinds += [each for each in kinds if each in self.theme]
         chosen = (self.pick(kinds) if kinds and self.chance(0.65) else "call" for _ in range(size))
         return [self.operation(kind, offered, reach, depth) for kind in chosen]
@@ -137,7 +141,9 @@ class WorkflowGenerator(Generator):
             made["how"] = pick(("gather", "gather", "group", "race"))
             # The order of a commit, or of a start's handles, among branches is not the checker's to know.
             inner = [each for each in offered if each not in ("commit", "start", "children")]
-            made["bodies"] = [self.body(pick((1, 1, 2)), inner, reach, depth + 1) for _ in range(pick((2, 3)))]
+            made["bodies"] = [
+                self.body(pick((1, 1, 2)), inner, reach, depth + 1) for _ in range(pick((2, 3)))
+            ]
         elif kind == "raise":
             made["share"] = pick((0.5, 1))
         elif kind == "sleep":

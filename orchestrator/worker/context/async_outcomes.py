@@ -16,7 +16,7 @@ from typing import TypeVar
 
 from orchestrator.async_wrappers import run_on_loop
 from orchestrator.clock import steady
-from orchestrator.rules.checkpoints import CANCELLED_PREFIX
+from orchestrator.rules.checkpoints import CANCELLED_PREFIX, ORDER_PREFIX
 from orchestrator.rules.waits import BeginWait
 from orchestrator.scheduling.exchanges import Exchange, Reply
 from orchestrator.worker.context import calling_task
@@ -30,9 +30,6 @@ from orchestrator.worker.task_activity import OutcomeFuture, TaskActivity, has_a
 
 T = TypeVar("T")
 
-# The answer "order 3" names the third call or wait whose outcome was delivered, or that was cancelled. This
-# is a stored format.
-_ORDER_PREFIX = "order "
 # The tasks are at rest once none has run for this many turns of the event loop. A few turns can pass between
 # one task and the next, in the callbacks of `asyncio.gather` and the like.
 _QUIET_TURNS = 4
@@ -202,7 +199,7 @@ class AsyncOutcomes:
     def _deliver_next(self) -> bool:
         """Delivers one outcome, or waits until it may. Returns False if none is left to deliver."""
         answers = self._record.answers
-        while (entry := answers.get(f"{_ORDER_PREFIX}{self._ordered + 1}")) is not None:
+        while (entry := answers.get(f"{ORDER_PREFIX}{self._ordered + 1}")) is not None:
             name = entry.value.removeprefix(CANCELLED_PREFIX)
             if (waiter := self._waiters.get(name)) and waiter.is_ready:
                 self._ordered += 1
@@ -234,7 +231,7 @@ class AsyncOutcomes:
 
     def _store_order(self, name: str) -> None:
         self._ordered += 1
-        self._record.add_own_answer(f"{_ORDER_PREFIX}{self._ordered}", name)
+        self._record.add_own_answer(f"{ORDER_PREFIX}{self._ordered}", name)
 
     def _may_catch_up(self) -> bool:
         """Returns whether a task may yet reach a recorded call, in which case this looks again shortly."""
@@ -263,7 +260,7 @@ class AsyncOutcomes:
         is_new = waiter.call.kind != "checkpoint" and CANCELLED_PREFIX + name not in record.answers
         if is_new and self._suspension.cancel(name):
             record.add_own_answer(CANCELLED_PREFIX + name, round(steady() - waiter.began_at, 3))
-            if f"{_ORDER_PREFIX}{self._ordered + 1}" not in record.answers:
+            if f"{ORDER_PREFIX}{self._ordered + 1}" not in record.answers:
                 self._store_order(CANCELLED_PREFIX + name)
         elif is_new:
             record.withdrawn.add(name)
@@ -387,4 +384,4 @@ class AsyncOutcomes:
 
 
 def _is_order(key: str) -> bool:
-    return key.startswith(_ORDER_PREFIX)
+    return key.startswith(ORDER_PREFIX)

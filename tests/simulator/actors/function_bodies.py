@@ -53,15 +53,15 @@ class Pass:
                 seen[operation["name"]] = answer
 
     @contextmanager
-    def _noting(self, operation, scopes):
+    def _noting(self, operation, scopes, *, is_started=False):
         world, execution = self._world, self._execution
         note = SimpleNamespace(operation=operation, scopes=scopes, began=world.disk.position, ended=inf)
-        note.error = None
+        note.error, note.is_started = None, is_started
         execution.operations.append(note)
         execution.waits += 1
         try:
             yield note
-            note.ended = world.disk.position
+            note.ended, note.last_fence = world.disk.position, self._ctx.fence
         except FORESEEN as error:
             note.error, note.ended = type(error).__name__, world.disk.position
             note.was_cancelled, note.last_fence = self._ctx.cancelled, self._ctx.fence
@@ -91,7 +91,7 @@ class Pass:
     async def _start(self, operation, seen, note):
         how, timeout, handles = operation["how"], operation["timeout"], []
         for member in operation["members"]:
-            with self._noting(member, note.scopes):
+            with self._noting(member, note.scopes, is_started=True):
                 if member["op"] == "children":
                     handles.append(await self._ask("spawn", member["name"], member["saga"], 0))
                 else:

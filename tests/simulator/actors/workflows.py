@@ -83,7 +83,9 @@ class Code:
             state["calls"] = [*found, ctx.run_id]
             return await self._run(ctx, described, is_workflow=True, input=mark, state=found)
 
-        return handler if described["is_async"] else lambda ctx, state, mark: finish(handler(ctx, state, mark))
+        return (
+            handler if described["is_async"] else lambda ctx, state, mark: finish(handler(ctx, state, mark))
+        )
 
     def _undo(self, described, *, takes_arguments):
         def undo(ctx, result, **known):
@@ -108,7 +110,9 @@ class Code:
             fate, is_early = fate_of(world, described), world.chance(0.5)
             if is_early and not is_workflow:
                 await self._work(ctx, described, fate)
-            await Pass(world, self, ctx, execution, is_async=described["is_async"]).run(described["body"], seen)
+            await Pass(world, self, ctx, execution, is_async=described["is_async"]).run(
+                described["body"], seen
+            )
             if not (is_early or is_workflow):
                 await self._work(ctx, described, fate)
             name = f"{ctx.run_id} {ctx.step} by {ctx.fence}"

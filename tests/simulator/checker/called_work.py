@@ -69,7 +69,9 @@ def causes_of(work):
     else:
         found += [begun for begun, _ in waits_of(starter, "undo") if is_named(work, begun, begun.calls)]
         found += [
-            each for each in starter.all("CallsCancelled", "ChildrenDropped") if is_named(work, each, each.names)
+            each
+            for each in starter.all("CallsCancelled", "ChildrenDropped")
+            if is_named(work, each, each.names)
         ]
         found += causes_of(starter) if starter.role == "do" else []
     return sorted(filter(None, found), key=lambda event: event.pos)
@@ -81,7 +83,7 @@ def condemned_by(work):
 
 @_remembered
 def lost_at(work):
-    """The end of the wait that has passed over it: a `first` that another won, or a `gather` that it outlasted."""
+    """The end of a `first` that other work has won, or of a `gather` that this work has outlasted."""
     for begun, ended in waits_of(starter_of(work), "first", "gather"):
         if ended.what == "WaitEnded" and is_named(work, begun, begun.calls):
             has_won = ended.child == work.id if is_child(work) else ended.call == work.enqueued.name
@@ -98,7 +100,10 @@ def is_committed(work):
     until, each = condemned_by(work).pos, work
     while starter_of(each) is not None:
         until, each = min(until, lost_at(each).pos), starter_of(each)
-    commits = [*run.of_kind["WorkCommitted"], *(each for each in run.of_kind["TaskCompleted"] if each.continues)]
+    commits = [
+        *run.of_kind["WorkCommitted"],
+        *(each for each in run.of_kind["TaskCompleted"] if each.continues),
+    ]
     return any(completion_of(work).pos < each.pos < min(until, run.undo.pos) for each in commits)
 
 
@@ -131,7 +136,9 @@ def is_undone(work, pos):
 def undo_of(work):
     """The event with which its own compensation is queued."""
     if is_child(work):
-        return first([each for each in work.parent.all("ChildTold") if (each.child, each.order) == (work.id, "undo")])
+        return first(
+            [each for each in work.parent.all("ChildTold") if (each.child, each.order) == (work.id, "undo")]
+        )
     return first([each.enqueued for each in work.undos if each.enqueued.undoes is None])
 
 

@@ -137,7 +137,9 @@ def leases_last_as_long_as_their_holders(history, expect):
                 "a dead worker's claim ends within a lease",
                 start,
             )
-        if (limit := timeout_at(claim)) is not None:
+        # A stalled event loop pauses a timeout, and a function that waits may outlive its claim.
+        is_moved = history.scenario["called"] and claim.task.all("TimeoutMoved")
+        if not is_moved and (limit := timeout_at(claim)) is not None:
             _check_timeout(history, claim, limit, expect)
 
 
@@ -148,10 +150,12 @@ def _check_timeout(history, claim, limit, expect):
     )
     if end.what == "TaskFailed" and end.revoked:
         expect(end.at >= limit, "no attempt times out early", end)
+    # A clock that goes back gives every attempt more time.
+    has_jumped = any(kind == "clock" for *_, kind in history.evidence.disturbances)
     for moved in timeout_moves(claim):
         allowed_us, taken_s = limit - start.at, claim.execution.ended_at - start.commit.at
         expect(
-            micros(taken_s) < allowed_us and micros(moved.left) <= allowed_us,
+            micros(taken_s) < allowed_us and (has_jumped or micros(moved.left) <= allowed_us),
             "only a step that ended in time gets back the time that it had left",
             moved,
         )

@@ -15,13 +15,21 @@ def a_run_keeps_its_input_and_signals(history, expect):
             is_next = event.input == (run.start.input or 0) + number * _TURN
             expect(is_next, "a run continues once each time, with the input that it gave", event)
             earlier = [each for each in run.tasks.values() if each.enqueued.pos < event.pos]
-            expect(all(each.closed.pos < event.pos for each in earlier), "a run continues only once its calls have ended", event)
+            expect(
+                all(each.closed.pos < event.pos for each in earlier),
+                "a run continues only once its calls have ended",
+                event,
+            )
         given = [run.start, *run.of_kind["InputReplaced"], *run.of_kind["RunContinued"]]
         for task in run.tasks.values():
             for execution in task.passes:
                 if hasattr(execution, "input"):
                     claimed = run.claims[execution.fence].start
-                    expect(execution.input == last(given, claimed.pos).input, "a function gets its run's latest input", claimed)
+                    expect(
+                        execution.input == last(given, claimed.pos).input,
+                        "a function gets its run's latest input",
+                        claimed,
+                    )
         if run.of_kind["SignalReceived"]:
             _check_signals(run, expect)
 
@@ -46,7 +54,12 @@ def _check_signals(run, expect):
                 buffered[name] = sorted([*buffered[name], signal], key=lambda each: each[0])
         elif event.what == "RunEnded" and event is run.turns[0]:
             left = {name: len(each) for name, each in buffered.items() if each}
-            expect(event.unconsumed == left, "each signal is consumed once, or is still there at the end", event, left)
+            expect(
+                event.unconsumed == left,
+                "each signal is consumed once, or is still there at the end",
+                event,
+                left,
+            )
         elif event.what == "RunSnapshot":
             buffered.clear()
         if waiting and following.commit is not event.commit:
@@ -66,12 +79,16 @@ def a_burst_gives_one_run(history, expect):
         if call.outcome == "ok":
             run = history.by_id[call.answer]
             marks = [each.input for each in (run.start, *run.of_kind["InputReplaced"])]
-            expect(marks.count(call.mark) == 1, "a debounced start gives its input to one run", run.start, call)
+            expect(
+                marks.count(call.mark) == 1, "a debounced start gives its input to one run", run.start, call
+            )
     for run, following in pairwise([*bursts, None]):
         latest, began = last([run.start, *run.of_kind["InputReplaced"]]), first(run.of_kind["TaskClaimed"])
         due = min(latest.at + micros(starts[0].period), run.start.at + micros(starts[0].max_wait))
         is_in_time = latest.pos < began.pos and first(run.of_kind["TaskDue"]).at >= due - 1
-        expect(is_in_time, "a burst's run begins only once the starts have paused, or after `max_wait`", latest)
+        expect(
+            is_in_time, "a burst's run begins only once the starts have paused, or after `max_wait`", latest
+        )
         if following is not None:
             start = following.start
             is_over = start.at >= due - 1 or min(run.undo.pos, first(run.of_kind["TaskDue"]).pos) < start.pos

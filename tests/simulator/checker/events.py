@@ -19,7 +19,7 @@ class Event:
     checkpoints = unconsumed = MappingProxyType({})
     delay = retry_in = after_version = version = 0
     revoked = gated = outside = detached = continues = False
-    children = after = emitted = calls = names = signals = ()
+    children = after = emitted = calls = names = signals = forgets = ()
 
     def __init__(self, row, commit):
         self.__dict__ = json.loads(row[8])

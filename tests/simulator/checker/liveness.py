@@ -9,7 +9,9 @@ def all_functions_come_to_rest(history, expect):
     """Runs wait for each other through entities, so any open escalation may excuse an open run."""
     _check_no_mishap(history.evidence, expect)
     still_open = [task for task in history.tasks if not task.closed]
-    is_with_person = any(last(task.all("TaskEscalated", "EscalationResolved")).what == "TaskEscalated" for task in still_open)
+    is_with_person = any(
+        last(task.all("TaskEscalated", "EscalationResolved")).what == "TaskEscalated" for task in still_open
+    )
     if history.scenario["answers_all"] or not is_with_person:
         for run in history.runs:
             is_over = run.status_before(NEVER.pos) and all(task.closed for task in run.tasks.values())
@@ -17,7 +19,11 @@ def all_functions_come_to_rest(history, expect):
     for task in still_open:
         latest = last(task.all("TaskEscalated", "EscalationResolved", "WaitStarted", "WaitEnded"))
         is_waiting = latest.what == "WaitStarted" and latest.seconds is None and latest.kind != "signal"
-        expect(is_waiting or latest.what == "TaskEscalated", "an open call waits for a person, or for other work", task.enqueued)
+        expect(
+            is_waiting or latest.what == "TaskEscalated",
+            "an open call waits for a person, or for other work",
+            task.enqueued,
+        )
 
 
 def _check_no_mishap(evidence, expect):

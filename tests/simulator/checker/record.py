@@ -37,7 +37,9 @@ def projections_agree_with_the_log(history, expect):
             labels = getattr(run.start, "labels", {})
             for event in run.of_kind["LabelsSet"]:
                 labels = labels | event.labels
-            expect(call.labels == labels and call.found, "a run is found by its latest labels", run.start, call)
+            expect(
+                call.labels == labels and call.found, "a run is found by its latest labels", run.start, call
+            )
             latest = last(run.of_kind["ValuePublished"])
             is_latest = call.published == (latest.value if latest else None)
             expect(is_latest, "a reader gets the latest published value", run.start, call)
@@ -66,8 +68,9 @@ def _check_run(run, shown, live, expect):
         at_rest = run.status_before(snapshot.pos) and all(task.closed.pos < snapshot.pos for task in tasks)
         expect(at_rest, "compaction spares a run with work under way", snapshot)
         if run.parent:
+            continued = first(run.parent.run.of_kind["RunContinued"], after=run.spawned.pos)
             expect(
-                first(run.parent.run.turns).pos < snapshot.pos,
+                min(first(run.parent.run.turns).pos, continued.pos) < snapshot.pos,
                 "compaction spares the children of open runs",
                 snapshot,
             )

@@ -4,12 +4,15 @@ from collections import Counter, defaultdict
 from itertools import combinations, pairwise
 
 from tests.simulator.checker.called_work import (
+    causes_of,
     condemned_by,
     is_committed,
+    is_exempt,
     is_undone,
     passed_value,
+    waits_of,
 )
-from tests.simulator.checker.events import first
+from tests.simulator.checker.events import first, last
 
 
 def no_finished_call_is_repeated(history, expect):
@@ -19,7 +22,9 @@ def no_finished_call_is_repeated(history, expect):
                 _check_repeat(task, earlier, later, expect)
         for earlier, later in combinations(task.children, 2):
             if earlier.spawned.name == later.spawned.name:
-                is_over = earlier.undo.pos < later.spawned.pos and _failed_between(task, earlier.spawned, later.spawned)
+                is_over = earlier.undo.pos < later.spawned.pos and _failed_between(
+                    task, earlier.spawned, later.spawned
+                )
                 expect(is_over, "a child is started again only by a retry, once it is undone", later.spawned)
         updates = [each.labels["stage"] for each in task.all("LabelsSet")]
         updates += [each.value["at"] for each in task.all("ValuePublished")]
@@ -40,13 +45,17 @@ def _check_repeat(task, earlier, later, expect):
     if earlier.enqueued.arguments == again.arguments:
         is_gone = condemned_by(earlier).pos < again.pos and not is_committed(earlier)
         expect(is_gone, "a call that stands is not made again", again)
-        expect(not is_gone or is_undone(earlier, again.pos), "a call is undone before it is made again", again)
+        expect(
+            not is_gone or is_undone(earlier, again.pos), "a call is undone before it is made again", again
+        )
 
 
 def _own_failures(task):
     """After one of these, the function may take another path."""
     failures = [each for each in task.all("TaskFailed") if not each.revoked]
-    return [each for each in failures if each.error["type"] != "StoredDataMismatch"] + task.all("TaskDeferred")
+    return [each for each in failures if each.error["type"] != "StoredDataMismatch"] + task.all(
+        "TaskDeferred"
+    )
 
 
 def _failed_between(task, earlier, later):
@@ -67,15 +76,37 @@ def each_pass_gets_the_same_answers(history, expect):
             for (earlier, before), (later, answer) in pairwise(answers):
                 if not _failed_between(task, earlier, later):
                     detail = operation, before, answer
-                    expect(answer == before, "a function never acts on two answers to one question", later, detail)
+                    expect(
+                        answer == before,
+                        "a function never acts on two answers to one question",
+                        later,
+                        detail,
+                    )
             _check_answer(task, operation, *answers[-1], expect)
+        for failure in _own_failures(task):
+            _check_redone(task, failure, expect)
         ways = {way for each in task.passes for way in each.ways}
         for event in task.all("TaskFailed"):
             if event.error["type"] == "StoredDataMismatch":
                 has_differed = len(ways) > len(dict(ways))
                 expect(has_differed, "only a function that differs is stopped", event, event.error["message"])
                 asked = first(task.events, "TaskEscalated", event.pos)
-                expect(event.then == "stop" or asked.is_with(event), "a function that differs escalates", event)
+                expect(
+                    event.then == "stop" or asked.is_with(event), "a function that differs escalates", event
+                )
+
+
+def _check_redone(task, failure, expect):
+    """An error that leaves a scope undoes its calls, so the retry must not get their results."""
+    scopes = [begun for begun, _ in waits_of(task, "undo")]
+    left = [last([each for each in scopes if each.name == name], failure.pos) for name in failure.forgets]
+    for call in task.calls:
+        if any(each in causes_of(call) for each in left) and not (is_committed(call) or is_exempt(call)):
+            later = [each.enqueued for each in task.calls if each.enqueued.pos > failure.pos]
+            for event in later:
+                answer = event.arguments["seen"].get(call.operation)
+                is_fresh = not call.result or answer != call.result.result
+                expect(is_fresh, "a retry does not get the result of a call that its scope has undone", event)
 
 
 def _has_completed(task, execution):

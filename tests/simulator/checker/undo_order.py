@@ -15,7 +15,7 @@ from tests.simulator.checker.called_work import (
     waits_of,
     work_of,
 )
-from tests.simulator.checker.events import first
+from tests.simulator.checker.events import NEVER, first
 
 
 def calls_are_undone_in_reverse_order(history, expect):
@@ -72,6 +72,8 @@ def committed_work_is_never_undone(history, expect):
             if is_committed(work) and condemned_by(work):
                 has_undo = undo_of(work) if is_child(work) else work.undos
                 expect(not has_undo, "what had completed before a commit is not undone", completion_of(work))
+        for execution in task.passes:
+            _check_commits(task, execution, expect)
         if task.role == "do" and task.spec["pivot"] and task.is_forward and task.result:
             expect(not task.undos, "a pivot that has completed is not compensated", task.result)
             if task.run.undo and not is_committed(task):
@@ -81,3 +83,23 @@ def committed_work_is_never_undone(history, expect):
         for event in run.of_kind["TaskEscalated"]:
             if event.why == "pivot":
                 expect(has_pivot(run), "only a pivot holds an undo back", event)
+
+
+def _check_commits(task, execution, expect):
+    """By the function's own notes, so that a commit which a retry has skipped is noticed."""
+    returned = []
+    for note in execution.operations:
+        if note.operation["op"] == "call" and note.error is None and not note.is_started:
+            returned.append(note)
+        elif note.operation["op"] == "commit" and execution.may_commit and note.ended < NEVER.pos:
+            for name in (each.operation["name"] for each in returned if each.ended <= note.began):
+                calls = [
+                    each for each in task.calls if each.operation == name and each.enqueued.pos <= note.ended
+                ]
+                if calls and calls[-1].result and task.run.claims[note.last_fence].end.pos > note.ended:
+                    commit = first(task.run.of_kind["WorkCommitted"], after=calls[-1].result.pos)
+                    expect(
+                        commit.pos <= note.ended,
+                        "`commit` covers the calls that have returned",
+                        calls[-1].result,
+                    )

@@ -50,9 +50,11 @@ class SharedLoops:
     """Stands in for the loop that a process shares, and gives each simulated process its own."""
 
     def __init__(self, scheduler):
-        self._scheduler, self._loops, self._unfinished = scheduler, {}, []
+        self._scheduler, self._loops = scheduler, {}
         # The process that another is setting up, if any.
         self.owner = None
+        # Every `Loop` that has been used, even one that was then given up as blocked, and what it was given.
+        self.used, self.coroutines = {}, []
 
     def __getattr__(self, name):
         process = self.owner or self._scheduler.process
@@ -62,13 +64,12 @@ class SharedLoops:
 
     def stop_serving(self):
         """A loop's thread outlasts any error, so it must be told to end before the fibers are unwound."""
-        for shared in self._loops.values():
-            shared._loop._is_closing = True
-            self._unfinished += asyncio.all_tasks(shared._loop.loop) if shared._loop.loop else ()
+        for each in self.used:
+            each._is_closing = True
+            self.coroutines += [task.get_coro() for task in asyncio.all_tasks(each.loop)]
 
     def close_coroutines(self):
         """Otherwise the garbage collector would run their `finally` blocks in the middle of another seed."""
-        for task in self._unfinished:
-            if not task.done():
-                with suppress(BaseException):
-                    task.get_coro().close()
+        for coroutine in self.coroutines:
+            with suppress(BaseException):
+                coroutine.close()

@@ -25,6 +25,7 @@ from unittest.mock import patch
 
 import orchestrator.app.orchestrator  # noqa: F401 (imports every module that a simulation runs)
 from orchestrator import OrchestratorError, backoff, clock
+from orchestrator.observability import error_text
 from orchestrator.worker import event_loop, paused_passes, poller, settings
 from tests.simulator.actors.function_bodies import FORESEEN
 from tests.simulator.environment import event_loops, threads
@@ -114,16 +115,15 @@ class Isolation:
             like(secrets, token_hex=lambda size: self.entropy.randbytes(size).hex()),
             like(socket, gethostname=lambda: "guest"),
             like(getpass, getuser=lambda: "client"),
-            like(traceback, format_exception=_unless_foreseen),
         ]
 
 
-def _unless_foreseen(kind, error, frames):
+def _unless_foreseen(error, frames):
     """A traceback is slow to make, and its paths would tie the log to one checkout."""
     foreseen = isinstance(error, (OrchestratorError, ConnectionError, *FORESEEN))
     if foreseen or not isinstance(error, Exception):
-        return [kind.__name__]
-    return traceback.format_exception(kind, error, frames)
+        return type(error).__name__
+    return "".join(traceback.format_exception(type(error), error, frames))
 
 
 class _Complaints(logging.Handler):
@@ -133,6 +133,18 @@ class _Complaints(logging.Handler):
 
     def emit(self, record):
         self._isolation.complain(record)
+
+
+def _registering_loops(isolation):
+    """No simulated step has a client that is bound to a loop, and the search for one covers the real heap."""
+    real = event_loop.Loop.submit
+
+    def submit(loop, coroutine):
+        isolation.loops.used[loop] = None
+        isolation.loops.coroutines.append(coroutine)
+        return real(loop, coroutine)
+
+    return patch.multiple(event_loop.Loop, submit=submit, has_clients=lambda _: False)
 
 
 @contextmanager
@@ -149,8 +161,10 @@ def isolated():
         own = {"new_event_loop": lambda: event_loops.EventLoop(isolation.scheduler), "Task": event_loops.Task}
         on_fibers = SimpleNamespace(**vars(asyncio) | own)
         stack.enter_context(patch.multiple(event_loop, asyncio=on_fibers, SHARED=None))
+        stack.enter_context(_registering_loops(isolation))
         # Loops that begin and end in any order do not put back the hooks that they have found.
         stack.callback(sys.set_asyncgen_hooks, *sys.get_asyncgen_hooks())
+        stack.enter_context(patch.object(error_text, "traceback_of", _unless_foreseen))
         # A simulated worker has few slots, and its commits should still overlap.
         stack.enter_context(patch.object(poller, "_MIN_OVERLAPPING_REPORTS", 1))
         stack.enter_context(patch.multiple(logger, handlers=[_Complaints(isolation)], propagate=False))
