@@ -231,5 +231,7 @@ def _render_entity(entity: EntityDetails) -> RenderableType:
         )
         for each in (*reversed(entity.recent), *entity.queue)
     ]
-    calls = [Text(), table(("run", "handler", "status", "accepted", "error"), rows)] if rows else []
+    calls: list[RenderableType] = (
+        [Text(), table(("run", "handler", "status", "accepted", "error"), rows)] if rows else []
+    )
     return Group(field_list(fields), *calls)

@@ -2,6 +2,7 @@
 
 The list is a tree, because a called step may call steps itself. Work that overlapped forms a group, which the
 console draws side by side. A run may have tens of thousands of calls, so the console gets one page of them.
+The list is built from the events, because the state of a compacted run no longer has all that it shows.
 """
 
 from collections.abc import Iterator
@@ -15,7 +16,7 @@ from orchestrator.events import types as events
 from orchestrator.events.decoding import decode
 from orchestrator.events.envelope import Record
 from orchestrator.history.task_names import name_of
-from orchestrator.rules.state import CallState, RunState, TaskState
+from orchestrator.rules.state import RunState, TaskState
 from orchestrator.saga import codec_metadata
 from orchestrator.text import json_text
 
@@ -42,6 +43,13 @@ class CallQuery(NamedTuple):
     offset: int | None = None
     find: str = ""
     chosen: str | None = None
+
+
+class CallPage(NamedTuple):
+    """A `CallPage` has the JSON for one page of the list, and the arguments of every call by its name."""
+
+    data: dict[str, Any]
+    arguments: dict[str, dict[str, Any]]
 
 
 @dataclass(slots=True, eq=False)
@@ -77,13 +85,16 @@ class _Entry:
 class _Tree:
     """A `_Tree` sorts a run's events into entries, each under the entry of the function that caused it."""
 
-    def __init__(self, state: RunState, records: list[Record]) -> None:
-        self._state = state
+    def __init__(self, run: RunAtVersion, after: int) -> None:
+        self._state = run.state
+        # By the caller's id and the name under which the caller has recorded the call.
+        self.calls: dict[tuple[int, str], events.StepCalled] = {}
+        self._last_attempt_ends = {each.task.id: each.end_version for each in run.attempts}
         self._top: list[_Entry] = []
         self._by_task: dict[int, _Entry] = {}
         self._children: dict[str, _Entry] = {}
         self._open_waits: dict[int, _Entry] = {}
-        for record in records:
+        for record in run.records[after : run.state.version]:
             if record.type in _LISTED_EVENTS:
                 self._add_event(record, decode(record))
 
@@ -99,8 +110,10 @@ class _Tree:
         if isinstance(event, events.StepCalled):
             assert task.call is not None
             self._by_task[task.id] = self._add(_Entry("call", record, event, task), task.call.task)
-            if task.call.ended_version:
-                self._by_task[task.id].group.note_end(task.call.ended_version)
+            self.calls[task.call.task.id, event.name] = event
+            if task.call.status is not None:
+                ended = task.call.ended_version or self._last_attempt_ends.get(task.id, task.version)
+                self._by_task[task.id].group.note_end(ended)
         elif isinstance(event, events.ChildSpawned):
             self._children[event.child] = self._add(_Entry("child", record, event, task), task)
         elif isinstance(event, events.ChildEnded):
@@ -142,27 +155,28 @@ class _Tree:
         return self._by_task[task.id]
 
 
-def call_list(run: RunAtVersion, query: CallQuery) -> dict[str, Any] | None:
-    """Returns the JSON for one page of a run's calls, or None for a graph whose steps have called no step.
+def call_list(run: RunAtVersion, after: int, query: CallQuery) -> CallPage | None:
+    """Returns one page of a run's calls, or None for a graph whose steps have called no step.
 
-    The list covers what has happened since the run last continued as new.
+    `after` is the version at which the run last continued as new, or 0.
     """
     state = run.state
     if not (state.graph.plan.workflow or state.calls):
         return None
-    tree = _Tree(state, run.records[state.continued_version : state.version])
+    tree = _Tree(run, after)
     entries = [each for each in tree.entries() if not _is_workflow(state, each)]
     if wanted := query.find.casefold():
         entries = [each for each in entries if each.kind == "call" and wanted in _searchable(run, each)]
     offset = _first_offset(state, entries, query.chosen) if query.offset is None else query.offset
     offset = max(min(offset, len(entries) - (PAGE if query.offset is None else 1)), 0)
     page = entries[offset : offset + PAGE]
-    return {
+    data = {
         "total": len(entries),
         "offset": offset,
         "page_size": PAGE,
-        "entries": [_place(state, each) | _content(run, each) for each in page],
+        "entries": [_place(state, each) | _content(run, tree, each) for each in page],
     }
+    return CallPage(data, {each.step: each.arguments for each in tree.calls.values()})
 
 
 def _is_workflow(state: RunState, entry: _Entry) -> bool:
@@ -207,7 +221,7 @@ def _id_of(entry: _Entry) -> str:
     return f"task {entry.task.id}" if entry.kind == "task" else str(entry.record.version)
 
 
-def _content(run: RunAtVersion, entry: _Entry) -> dict[str, Any]:
+def _content(run: RunAtVersion, tree: _Tree, entry: _Entry) -> dict[str, Any]:
     state, event = run.state, entry.event
     if entry.kind == "call":
         result = run.status.steps[event.step].result
@@ -224,16 +238,15 @@ def _content(run: RunAtVersion, entry: _Entry) -> dict[str, Any]:
         return {"name": event.key, "value": _preview(event.value)}
     if entry.kind == "task":
         return {"name": name_of(state.graph.plan, entry.task)}
-    return _wait(state, entry) if entry.kind == "wait" else {}
+    return _wait(tree, entry) if entry.kind == "wait" else {}
 
 
-def _wait(state: RunState, entry: _Entry) -> dict[str, Any]:
+def _wait(tree: _Tree, entry: _Entry) -> dict[str, Any]:
     """Returns what a wait is for, and how it has ended. `winner` is the source that has decided it."""
-    began, recorded = entry.event, _waiter(entry.task).calls or {}
+    began, caller = entry.event, _waiter(entry.task).id
 
     def call_name(name: str) -> str:
-        work = recorded[name].value if name in recorded else None
-        return work.own.node.name if isinstance(work, CallState) else name
+        return tree.calls[caller, name].step
 
     sources = [
         *(("signal", name) for name in ([began.signal] if began.signal is not None else began.signals)),

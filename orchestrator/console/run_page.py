@@ -9,7 +9,7 @@ from orchestrator.app import server_operations
 from orchestrator.app.orchestrator import Orchestrator
 from orchestrator.app.run import Run
 from orchestrator.app.server_operations import RunAtVersion
-from orchestrator.console.call_list import CallQuery, call_list
+from orchestrator.console.call_list import CallPage, CallQuery, call_list
 from orchestrator.console.timeline import timeline_data
 from orchestrator.durations import to_datetime
 from orchestrator.events.decoding import decode
@@ -83,9 +83,10 @@ def run_page_data(app: Orchestrator, run_id: str, version: int | None, query: Ca
     run = server_operations.run_at_version(app, run_id, version)
     state, records = run.state, run.records
     nearby = records[max(state.version - _EVENTS_BEFORE, 0) : state.version + _EVENTS_AFTER]
-    calls, source, plan = call_list(run, query), state.source, state.graph.plan
     continued = [each.version for each in records if each.type == "RunContinued"]
-    began_us = records[state.continued_version - 1].at_us if state.continued_version else state.created_us
+    round_start = max((each for each in continued if each <= state.version), default=0)
+    began_us = records[round_start - 1].at_us if round_start else state.created_us
+    calls, source, plan = call_list(run, round_start, query), state.source, state.graph.plan
     return {
         **{name: getattr(run.status, name) for name in _RUN_FIELDS},
         "latest": len(records),
@@ -98,7 +99,7 @@ def run_page_data(app: Orchestrator, run_id: str, version: int | None, query: Ca
         "steps": _steps(run),
         "error_step": state.error_step,
         "is_workflow": plan.workflow,
-        "calls": calls and calls | _calls(run, calls["entries"], query.chosen),
+        "calls": calls and calls.data | _calls(run, calls, query.chosen),
         "rounds": _rounds(continued, state),
         "published": _published(state),
         "more_published": max(len(state.published) - _MAX_PUBLISHED, 0),
@@ -148,11 +149,11 @@ def _steps(run: RunAtVersion) -> list[dict[str, Any]]:
     ]
 
 
-def _calls(run: RunAtVersion, entries: list[dict[str, Any]], chosen: str | None) -> dict[str, Any]:
+def _calls(run: RunAtVersion, page: CallPage, chosen: str | None) -> dict[str, Any]:
     """Returns the statuses of all of a run's calls, and the details of those listed and the one chosen."""
     state = run.state
     own = {task.node.name: task for task in state.tasks.values() if task.call is not None}
-    listed = [each["name"] for each in entries if each["kind"] == "call"]
+    listed = [each["name"] for each in page.data["entries"] if each["kind"] == "call"]
     names = dict.fromkeys(name for name in (*listed, chosen, state.error_step) if name in own)
     attempts: dict[str, list[TaskInterval]] = {name: [] for name in names}
     for each in run.attempts:
@@ -164,20 +165,20 @@ def _calls(run: RunAtVersion, entries: list[dict[str, Any]], chosen: str | None)
         "count": len(own),
         "items": Counter(statuses),
         "item_groups": _item_groups(statuses),
-        "details": [_call(run, own[name], attempts[name], max_chars) for name in names],
+        "details": [_call(run, own[name], page.arguments[name], attempts[name], max_chars) for name in names],
     }
 
 
-def _call(run: RunAtVersion, task: TaskState, periods: list[TaskInterval], max_chars: int) -> dict[str, Any]:
-    assert task.call is not None
+def _call(
+    run: RunAtVersion, task: TaskState, arguments: dict[str, Any], periods: list[TaskInterval], max_chars: int
+) -> dict[str, Any]:
     # A step that calls steps or waits is claimed several times in one attempt.
     attempts: dict[tuple[int, int], list[TaskInterval]] = defaultdict(list)
     for each in periods:
         attempts[each.task.id, each.attempt].append(each)
-    arguments = codec_metadata.remove(task.call.arguments)
     return {
         **_step(task.node, run.status.steps[task.node.name], max_chars),
-        "arguments": json_text(arguments, max_chars) if arguments else None,
+        "arguments": json_text(codec_metadata.remove(arguments), max_chars) if arguments else None,
         "is_final": is_final(run.state, task),
         "history": [_attempt(run, each) for each in list(attempts.values())[-_MAX_ATTEMPTS:]],
     }

@@ -117,7 +117,7 @@ def test_many_calls_are_paged_and_searched(visit, http, app, monkeypatch):
     expect(page.locator("#step")).to_contain_text("held item 39.")
 
 
-def test_each_round_of_a_continued_run_can_be_seen(visit, http, app):
+def test_each_round_of_a_continued_run_can_be_seen_after_compaction(visit, http, app):
     @workflow
     def monthly(ctx, month: int):
         reserve(ctx, f"month {month}")
@@ -126,6 +126,7 @@ def test_each_round_of_a_continued_run_can_be_seen(visit, http, app):
             ctx.continue_as_new(month + 1)
 
     drained(app, monthly, 1, id="r")
+    assert app.compact(0).runs == 1
     page = visit(http, "runs/r")
     expect(page.get_by_label("Published values").locator("td")).to_have_text(["paid", "2"])
 

@@ -26,7 +26,8 @@ let pageLoad = null;
 let shown = null;
 
 function sections() {
-  return Object.keys(LISTS).filter((name) => !(session.narrowed && UNRESTRICTED_ONLY.includes(name)));
+  const isOutOfReach = (name) => UNRESTRICTED_ONLY.includes(name) || (name === "entities" && !session.entities.length);
+  return Object.keys(LISTS).filter((name) => !(session.narrowed && isOutOfReach(name)));
 }
 
 function routeOf(hash) {
