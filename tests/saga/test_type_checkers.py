@@ -14,6 +14,7 @@ from tests.helpers import ROOT
 from tests.servers.fixtures import missing
 
 USES = Path(__file__).with_name("typed_uses.py")
+# The linters check these with mypy already.
 SAGAS = ROOT / "sagas"
 
 
@@ -27,7 +28,7 @@ def mypy(folder):
     if find_spec("mypy") is None:
         missing("mypy is not installed: pip install mypy")
     options = "--follow-imports=silent", "--output=json", f"--cache-dir={folder}"
-    for line in filter(None, output_of(sys.executable, "-m", "mypy", *options, USES, SAGAS).splitlines()):
+    for line in filter(None, output_of(sys.executable, "-m", "mypy", *options, USES).splitlines()):
         if (found := json.loads(line))["severity"] == "error":
             yield ROOT / found["file"], found["line"], found["message"]
 
