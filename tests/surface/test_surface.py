@@ -35,13 +35,18 @@ def test_the_type_checker_is_shown_the_names_that_load(module):
     assert set(module.__all__) <= set(dir(module))
 
 
+WITHOUT_IO = {
+    "Context": {"result", "now", "uuid", "random", "changed", "continue_as_new", "scope", "entity"},
+    "Orchestrator": {"entity"},
+}
+
+
 @pytest.mark.parametrize("name", WITH_IO)
 def test_each_method_has_an_awaitable_twin_with_its_parameters(name):
     methods = dict(inspect.getmembers(getattr(orchestrator, name), inspect.isfunction))
     twins = {key for key, method in methods.items() if inspect.iscoroutinefunction(method)} | {"aworker"}
     for key in (each for each in methods.keys() - twins if each[0] != "_"):
-        # A step has its results and the time in memory.
-        if (name, key) not in (("Context", "result"), ("Context", "now")):
+        if key not in WITHOUT_IO.get(name, ()):
             [twin] = (each for each in twins if each == f"a{key}" or (key == "wait" and "await_" in each))
             assert listing.signature(methods[twin]).startswith(listing.signature(methods[key]))
 
