@@ -10,7 +10,7 @@ from orchestrator.events.types import Payload
 from orchestrator.limits import MAX_KEPT_CALL_AGE_S, MAX_KEPT_SIGNAL_IDS
 from orchestrator.rules import run
 from orchestrator.rules.handler_registry import evolves
-from orchestrator.rules.state import DEADLINE_TASK, RunState, TaskState
+from orchestrator.rules.state import DEADLINE_TASK, RemainingTasks, RunState, TaskState
 
 _KEPT = "published", "signals", "buffered_signals", "signal_ids", "readable_from"
 _EVENTS_PER_COPIED_ENTRY = 4
@@ -90,6 +90,7 @@ def _on_continued(state: RunState, event: events.RunContinued, at_us: int) -> No
     kept = [] if event.stands_alone else _tasks_to_keep(state)
     steps, ended_claims = state.steps, state.ended_claims
     state.reset(keep=("published",) if event.stands_alone else _KEPT)
+    state.tasks = RemainingTasks()
     for task in kept:
         state.steps[task.node.name] = steps[task.node.name]
         _keep(state, task, ended_claims)

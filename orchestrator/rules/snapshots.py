@@ -22,6 +22,7 @@ from orchestrator.rules.state import (
     ChildState,
     PendingUndo,
     RecordedCall,
+    RemainingTasks,
     RunState,
     StartedGroup,
     StepState,
@@ -204,8 +205,8 @@ def _on_snapshot(state: RunState, event: RunSnapshot, at_us: int) -> None:
     adopters = {each.call.caller for each in event.tasks if each.call and each.call.caller > each.task}
     for summary in sorted(event.tasks, key=lambda each: each.task not in adopters):
         _restore_task(state, summary)
-    if adopters:
-        state.tasks = {each.task: state.tasks[each.task] for each in event.tasks}
+    if event.input:
+        state.tasks = RemainingTasks((each.task, state.tasks[each.task]) for each in event.tasks)
     if event.error_task is not None:
         state.error = state.tasks[event.error_task].error
     for name, step in state.steps.items():

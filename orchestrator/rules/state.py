@@ -8,8 +8,9 @@ None serves as an ordered set. A field that ends in `_us` is in microseconds, an
 from collections import deque
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, NoReturn
 
+from orchestrator.errors import LeaseLost
 from orchestrator.events.plan import StepPlan, TaskPolicy
 from orchestrator.events.snapshots import ClaimEnd
 from orchestrator.events.types import (
@@ -192,6 +193,20 @@ class TaskState:
     def step_call(self) -> "CallState | None":
         """The call of a step that this task runs, compensates or is the fallback for, if there is one."""
         return self.call if self.of is None else self.of.call
+
+
+class _Forgotten(LeaseLost, LookupError):
+    """The task is from before its run continued as new, so any claim on it has ended."""
+
+
+class RemainingTasks(dict[int, TaskState]):
+    """`RemainingTasks` holds the tasks of a run that has continued as new, and so has forgotten others.
+
+    A function that lost its claim before then may still be running, and gets `LeaseLost` when it writes.
+    """
+
+    def __missing__(self, task_id: int) -> NoReturn:
+        raise _Forgotten(f"Task {task_id} ended before its run continued as new. Stop, and claim other work.")
 
 
 @dataclass(slots=True, eq=False)

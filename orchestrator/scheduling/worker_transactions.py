@@ -173,7 +173,9 @@ def _record_reports(
                 is_done = _settle_exchange(transaction, stream, claimed, report, actor, result, undecided)
         elif (caller := claimed.handed_to) and stream.state.ended_claims.get(claimed.fence) != "completed":
             # The caller has gone on with a result that came too late, so it must begin again.
-            _execute(transaction, stream, DeferTask(caller.task.id, caller.fence, 0, interrupted=True), actor)
+            if caller.task.id in stream.state.tasks:
+                again = DeferTask(caller.task.id, caller.fence, 0, interrupted=True)
+                _execute(transaction, stream, again, actor)
         if not is_done:
             held_up.add(claimed.stream)
             result.deferred.append((claimed, report))

@@ -43,7 +43,7 @@ def test_a_publish_and_a_call_in_two_tasks_return_in_the_same_order_in_every_pas
     assert len(passes) > 1
 
 
-def test_a_charge_that_ends_after_its_run_has_continued_is_refunded(make_app):
+def test_a_charge_that_ends_after_its_run_has_continued_is_refunded(make_app, tmp_path):
     has_continued, refunds = threading.Event(), []
 
     @step(timeout=0.05, retry=Retry(max_attempts=1))
@@ -63,7 +63,7 @@ def test_a_charge_that_ends_after_its_run_has_continued_is_refunded(make_app):
         except StepFailed:
             ctx.continue_as_new(2)
 
-    app = make_app(bill)
+    app = make_app(bill, archive=tmp_path / "archive")
     run = app.start(bill, 1)
     with app.worker():
         eventually(lambda: refunds == [None, "receipt"])

@@ -1,5 +1,8 @@
 """Called steps: their undo, scopes, commits, and continuing as new."""
 
+import pytest
+
+from orchestrator import LeaseLost
 from orchestrator.limits import MAX_KEPT_CALL_AGE_S
 from orchestrator.rules.calls import CancelCalls
 from orchestrator.rules.claims import ClaimTask
@@ -166,6 +169,15 @@ def test_a_result_that_comes_after_the_run_has_continued_is_compensated():
     assert run.call("main", A) == ["StepCalled a#2"]
     assert run.complete(lost, "charged") == ["LateResult a", "TaskEnqueued undo:a"]
     assert run.task("undo:a").subject == "charged"
+
+
+def test_a_function_that_lost_its_claim_before_the_run_continued_is_told_so():
+    run = given_workflow()
+    lost = run.lose("main")
+    run.complete("main", continues=True)
+
+    with pytest.raises(LeaseLost, match="continued as new"):
+        run.commit(lost)
 
 
 def test_a_run_forgets_a_lost_call_once_that_has_reported_or_is_old():

@@ -74,11 +74,11 @@ THEMES = (
 # The rest is for the seeds whose sagas are workflows, or graphs whose steps call steps.
 OPERATIONS = (
     *("start", "scope", "commit", "branches", "sleep", "signal", "read"),
-    *("children", "labels", "publish", "entity", "differ"),
+    *("children", "labels", "publish", "entity", "differ", "checkpoint"),
 )
 OF_FUNCTIONS = (
     *("error", "permanent", "retry after", "slow", "step timeout", "skip", "escalate", "fallback", "pivot"),
-    *("failing undo", "busy undo", "nested", "graph", "async", "raise", "continue", "debounce"),
+    *("failing undo", "busy undo", "nested", "graph", "async", "raise", "continue", "debounce", "breaker"),
     *OPERATIONS,
     *("run timeout", "hooks", "queue limits", "round robin", "cancel", "resolve", "stop worker", "guest"),
     *("compact", "rebuild", "verify", "follow", "inspect"),
@@ -93,6 +93,8 @@ THEMES_OF_FUNCTIONS = (
     ("continue", "signal", "start", "slow", "step timeout", "children", "labels", "publish", "compact"),
     ("continue", "slow", "step timeout", "scope", "nested", "cancel", "inspect", "verify", "compact"),
     ("pivot", "scope", "commit", "start", "permanent", "raise", "resolve", "nested", "children"),
-    ("graph", "nested", "scope", "start", "error", "permanent", "fallback", "skip", "retry after"),
+    ("graph", "nested", "scope", "start", "error", "permanent", "fallback", "skip", "retry after", "cancel"),
+    ("graph", "scope", "children", "commit", "async", "branches", "resolve"),
+    ("differ", "read", "async", "branches", "publish", "sleep", "checkpoint", "resolve"),
     ("slow", "step timeout", "start", "scope", "raise", "busy undo", "failing undo", "compact", "hooks"),
 )

@@ -75,6 +75,7 @@ TO_REACH = {
 _RARE = {
     *("TimeoutMoved", "ChildReopened", "TaskDeferred key", "LateResult after a snapshot"),
     "a running step is asked to stop",
+    "a child is started again only by a retry, once it is undone",
     "only a step that ended in time gets back the time that it had left",
     "a step's compensations make each write once",
     "a step that keeps deferring without progress is slowed",

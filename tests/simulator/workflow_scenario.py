@@ -46,6 +46,9 @@ class WorkflowGenerator(Generator):
     def workflow(self, name, sizes, reach):
         is_async = self.has("async", 0.7)
         body = self.body(self.pick(sizes), OPERATIONS, reach | {"is_async": is_async})
+        if any(each["op"] in ("differ", "branches") for each in body):
+            # The function is replayed after so long a sleep, and then acts on what the replay has given it.
+            body += [self.operation("sleep", (), reach) | {"seconds": 0.7}, self.operation("call", (), reach)]
         if self.has("raise", 0.5):
             # A commit shows only in an undo.
             if self.has("commit", 0.6):
@@ -59,6 +62,8 @@ class WorkflowGenerator(Generator):
         for number in range(self.pick((1, 2, 2, 3))):
             after = [each["name"] for each in steps if self.chance(0.6)]
             steps.append(self.called_step(f"m{number}", reach, has_body=self.chance(0.8)) | {"after": after})
+        if self.chance(0.4):
+            steps[-1]["body"].append(self.operation("raise", (), reach))
         return self.described("main", "graph", steps)
 
     def described(self, name, kind, steps):
@@ -99,6 +104,8 @@ class WorkflowGenerator(Generator):
         policies = [each for each in ("skip", "escalate", "fallback") if self.has(each, 0.4)]
         step = self.function(name, body, is_async) | self.action(FAILURES, (), None)
         step |= {"on_failure": self.pick(policies or ["compensate"]), "pivot": self.has("pivot", 0.25)}
+        if self.has("breaker", 0.5):
+            step |= {"breaker": self.pick(("fail", "wait")), "trips_after": self.pick((1, 1, 2))}
         if self.chance(0.9):
             step["undo"] = self.helper(self.has("busy undo", 0.5)) | {"unfinished": self.chance(0.8)}
         return step

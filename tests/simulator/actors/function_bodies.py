@@ -114,14 +114,16 @@ class Pass:
             await self.run(operation["body"], seen, (*note.scopes, operation["name"]))
 
     async def _branches(self, operation, seen, note):
-        """The answer is the order in which the branches end."""
+        """The answer is the order in which the branches end, apart from those that are cancelled."""
         order, views = [], [dict(seen) for _ in operation["bodies"]]
 
         async def branch(name, number):
             try:
                 await self.run(operation["bodies"][number], views[number], note.scopes)
-            finally:
+            except FORESEEN:
                 order.append(number)
+                raise
+            order.append(number)
 
         branches = [branch(operation["name"], number) for number in range(len(views))]
         if operation["how"] == "gather":
@@ -157,6 +159,9 @@ class Pass:
         value = str(getattr(self._ctx, operation["of"])())
         await self._ask("sleep", 0)
         return value
+
+    async def _checkpoint(self, operation, seen, note):
+        return await self._ask("checkpoint", operation["name"], lambda: f"made by {self._ctx.fence}")
 
     async def _labels(self, operation, seen, note):
         await self._ask("set_labels", stage=operation["name"], answers=len(seen))

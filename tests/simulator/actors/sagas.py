@@ -39,15 +39,20 @@ def action_options(action):
 
 
 def _step_options(step, steps):
-    policy, when_open = step["on_failure"], step["breaker"]
+    policy = step["on_failure"]
     return action_options(step) | {
         **steps.preparation(step),
         "after": step["after"],
         "priority": step["priority"],
         "pivot": step["pivot"],
         "on_failure": steps.fallback(step) if policy == "fallback" else policy,
-        "breaker": when_open
-        and Breaker(
-            "service", failure_threshold=step["trips_after"], recovery_timeout=0.4, when_open=when_open
-        ),
+        "breaker": breaker_of(step),
     }
+
+
+def breaker_of(step):
+    if not (when_open := step["breaker"]):
+        return None
+    return Breaker(
+        "service", failure_threshold=step["trips_after"], recovery_timeout=0.4, when_open=when_open
+    )

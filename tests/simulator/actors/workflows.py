@@ -7,7 +7,7 @@ from greenlet import GreenletExit
 
 from orchestrator import Entity, Saga, step, workflow
 from tests.simulator.actors.function_bodies import FORESEEN, Pass, finish
-from tests.simulator.actors.sagas import action_options
+from tests.simulator.actors.sagas import action_options, breaker_of
 from tests.simulator.actors.steps import OUTCOMES, duration_of, fate_of, meet, rarely_failing
 
 _OUTCOMES = (*OUTCOMES, (FORESEEN, "error"), (asyncio.CancelledError, "cancelled"))
@@ -46,7 +46,7 @@ class Code:
         policy, undo = described["on_failure"], described["undo"]
         options["on_failure"] = self._fallback(described) if policy == "fallback" else policy
         options |= action_options(described) | {"name": described["name"], "pivot": described["pivot"]}
-        declared = declare(function, **options)
+        declared = declare(function, breaker=breaker_of(described), **options)
         if undo is not None:
             compensation = self._undo(undo, takes_arguments=declare is step)
             declared.compensate(compensation, unfinished=undo["unfinished"], **action_options(undo))

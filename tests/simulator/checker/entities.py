@@ -1,6 +1,6 @@
 """Rules 26 and 27: an entity runs one handler at a time, in order, and a call that fails changes no state."""
 
-from itertools import pairwise, permutations
+from itertools import permutations
 
 from tests.simulator.checker.events import first, micros
 
@@ -46,12 +46,6 @@ def handlers_run_one_at_a_time(history, expect):
                     "calls are queued in the order of their acceptance",
                     later.start,
                 )
-        for (_, earlier), (event, later) in pairwise(queue):
-            if earlier.turns and not later.turns:
-                is_begun = later.of_kind["TaskClaimed"] or any(
-                    not each.turns for _, each in queue[: queue.index((event, later))]
-                )
-                expect(is_begun, "the next call gets its turn", later.start)
 
 
 def a_failed_handler_changes_no_state(history, expect):

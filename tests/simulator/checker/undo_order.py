@@ -76,9 +76,11 @@ def committed_work_is_never_undone(history, expect):
             _check_commits(task, execution, expect)
         if task.role == "do" and task.spec["pivot"] and task.is_forward and task.result:
             expect(not task.undos, "a pivot that has completed is not compensated", task.result)
-            if task.run.undo and not is_committed(task):
-                is_old = first(task.run.of_kind["RunContinued"], after=task.result.pos)
-                expect(is_old, "only a commit lets a run be undone after its pivot", task.run.undo)
+            if task.run.undo:
+                is_final = is_committed(task) or first(
+                    task.run.of_kind["RunContinued"], after=task.result.pos
+                )
+                expect(is_final, "only a commit lets a run be undone after its pivot", task.run.undo)
     for run in history.runs:
         for event in run.of_kind["TaskEscalated"]:
             if event.why == "pivot":
