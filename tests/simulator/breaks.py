@@ -9,7 +9,7 @@ from unittest.mock import patch
 from orchestrator.coordination.entities import writes as entity_writes
 from orchestrator.coordination.entities.queries import queue_of
 from orchestrator.engine import projector
-from orchestrator.events.types import LateResult, SignalKept, SignalReceived
+from orchestrator.events.types import LateResult, SignalKept, SignalReceived, WaitEnded
 from orchestrator.queries import timers
 from orchestrator.rules import (
     checkpoints,
@@ -23,9 +23,10 @@ from orchestrator.rules import (
     signals,
     tasks,
     undo,
+    waits,
 )
 from orchestrator.rules import unneeded_work as dropped_children
-from orchestrator.rules.state import RunState
+from orchestrator.rules.state import CallState, RunState
 from orchestrator.rules.waits import WakeTask
 from orchestrator.scheduling import debouncing
 from orchestrator.scheduling import worker_transactions as poll
@@ -67,7 +68,7 @@ def _wrapped(owner, name, wrapper):
     return patch.object(owner, name, lambda *arguments, **options: wrapper(real, *arguments, **options))
 
 
-@breaks("rule 1", 4)
+@breaks("rule 1", 10)
 def early_join():
     """A step starts once any step that it follows is done."""
 
@@ -80,19 +81,19 @@ def early_join():
     return _wrapped(tasks, "_advance_past", advance)
 
 
-@breaks("rule 2", 53)
+@breaks("rule 2", 2)
 def no_fencing():
     """Any claim's result is accepted while the task is running."""
     return patch.object(claims, "holds_claim", lambda task, fence: task.phase == "running")
 
 
-@breaks("rule 3", 52)
+@breaks("rule 3", 16)
 def no_renewal():
     """Workers do not renew their leases."""
     return patch.object(poll, "_renew", lambda *_: None)
 
 
-@breaks("rule 4", 6)
+@breaks("rule 4", 3)
 def new_key_each_attempt():
     """A retry has another idempotency key."""
     key = property(
@@ -103,7 +104,7 @@ def new_key_each_attempt():
     return patch.object(ClaimedTask, "idempotency_key", key)
 
 
-@breaks("rule 5", 4)
+@breaks("rule 5", 48)
 def tags_ignored():
     """A worker claims steps whose tags it lacks."""
     return _wrapped(
@@ -111,13 +112,13 @@ def tags_ignored():
     )
 
 
-@breaks("rule 6", 20)
+@breaks("rule 6", 24)
 def version_ignored():
     """A signal is accepted whatever version it carries."""
     return patch.object(signals, "check_version", lambda *_: None)
 
 
-@breaks("rule 7", 195)
+@breaks("rule 7", 103)
 def skip_before_undo():
     """A failed step is skipped at once, and compensated meanwhile."""
 
@@ -142,7 +143,7 @@ def wrong_undo_order():
     return _wrapped(undo, "_update_task", update_task)
 
 
-@breaks("rule 9", 15)
+@breaks("rule 9", 0)
 def failed_step_not_undone():
     """Only steps that completed are compensated."""
 
@@ -155,7 +156,7 @@ def failed_step_not_undone():
     return _wrapped(undo, "_mark_for_undo", mark_for_undo)
 
 
-@breaks("rule 10", 19)
+@breaks("rule 10", 3)
 def late_result_not_undone():
     """A late result is kept, but leads to no compensation."""
 
@@ -172,7 +173,7 @@ def skipped_undo_hidden():
     return patch.object(RunState, "outcome", outcome)
 
 
-@breaks("rule 12", 5)
+@breaks("rule 12", 4)
 def pivot_lifted_by_any_error():
     """A pivot that has failed in any way is taken to have done nothing."""
     return patch.object(
@@ -180,10 +181,10 @@ def pivot_lifted_by_any_error():
     )
 
 
-@breaks("rule 13", 3)
+@breaks("rule 13", 48)
 def children_left_standing():
     """An undo does not reach the children."""
-    return patch.object(undo, "_stop_children", lambda *_: None)
+    return patch.object(undo, "_stop_started", lambda *_: None)
 
 
 @breaks("rule 14", 22)
@@ -197,7 +198,7 @@ def signal_counted_twice():
     return patch.dict(handler_registry.EVOLVE, {SignalReceived: receive})
 
 
-@breaks("rule 15", 40)
+@breaks("rule 15", 4)
 def reads_not_stored():
     """What a step has read is not stored with its next call."""
     return patch.object(CallRecord, "add_answer", lambda *_: None)
@@ -209,19 +210,19 @@ def start_in_every_pass():
     return patch.object(StepCalls, "nested_request", lambda *_, **__: nullcontext())
 
 
-@breaks("rule 17", 320)
+@breaks("rule 17", 321)
 def difference_ignored():
     """A pass goes on although it differs from the record."""
-    return patch.object(CallRecord, "_fail_differs", lambda *_: None)
+    return patch.object(CallRecord, "fail_differs", lambda *_: None)
 
 
-@breaks("rule 18", 50)
+@breaks("rule 18", 48)
 def progress_not_counted():
     """Attempts count from the task's start."""
     return patch.object(checkpoints, "note_progress", lambda *_: None)
 
 
-@breaks("rule 19", 9)
+@breaks("rule 19", 157)
 def checkpoint_after_cancel():
     """A checkpoint's function is called without checking whether the run is cancelled."""
     return patch.object(StepCalls, "require_not_cancelled", lambda *_: None)
@@ -233,13 +234,13 @@ def losers_run_on():
     return patch.object(dropped_children, "drop", lambda *_: [])
 
 
-@breaks("rule 21", 83)
+@breaks("rule 21", 48)
 def late_error_ignored():
     """An error or a wait from a lost claim is not recorded."""
     return patch.object(late_results, "end_without_result", lambda *_: [])
 
 
-@breaks("rule 22", 0)
+@breaks("rule 22", 14)
 def calls_undone_at_once():
     """All the calls of a function are undone side by side, even those that ran one after another."""
 
@@ -251,7 +252,7 @@ def calls_undone_at_once():
     return _wrapped(outcomes, "settle_call", settle)
 
 
-@breaks("rule 22", 0)
+@breaks("rule 22", 14)
 def calls_undone_one_by_one():
     """Calls that overlapped are undone one after another."""
 
@@ -263,25 +264,35 @@ def calls_undone_one_by_one():
     return _wrapped(checkpoints, "record_subtask", record)
 
 
-@breaks("rule 23", 0)
+@breaks("rule 23", 11)
 def commit_ignored():
     """An undo covers the calls that had completed before a commit."""
     return patch.object(undo, "commit", lambda state: None)
 
 
-@breaks("rule 24", 0)
-def committed_call_repeated():
-    """A retry makes all the calls of a failed scope again, even those that the scope had committed."""
-    return patch.object(checkpoints, "_was_undone", lambda work: True)
+@breaks("rule 24", 8)
+def calls_forgotten_in_sleep():
+    """A function that has slept makes its earlier calls again."""
+
+    def end(state, event, at_us):
+        task = waits._on_ended(state, event, at_us)
+        if event.outcome == "elapsed" and task.started and not task.subtasks:
+            checkpoints.forget_undone(
+                task, [each for each in task.started.members if type(each) is CallState]
+            )
+            task.interruptions += 1
+        return task
+
+    return patch.dict(handler_registry.EVOLVE, {WaitEnded: end})
 
 
-@breaks("rule 25", 0)
+@breaks("rule 25", 35)
 def order_not_stored():
     """An async function is given the outcomes of its calls in whatever order a pass finds them."""
     return patch.object(AsyncOutcomes, "_store_order", lambda *_: None)
 
 
-@breaks("rule 26", 0)
+@breaks("rule 26", 8)
 def handlers_overlap():
     """A call of an entity begins at once, although an earlier one is still running."""
 
@@ -292,7 +303,7 @@ def handlers_overlap():
     return patch.dict(handler_registry.DECIDE, {run.StartRun: start})
 
 
-@breaks("rule 27", 0)
+@breaks("rule 27", 56)
 @contextmanager
 def failed_handler_keeps_state():
     """A handler's changes to the state are stored although it has failed."""
@@ -315,7 +326,7 @@ def failed_handler_keeps_state():
         yield
 
 
-@breaks("rule 28", 0)
+@breaks("rule 28", 8)
 def scope_forgets_a_call():
     """The undo of a scope leaves out the first call that its block has made."""
 
@@ -326,7 +337,7 @@ def scope_forgets_a_call():
     return _wrapped(Scope, "_leave", leave)
 
 
-@breaks("rule 29", 0)
+@breaks("rule 29", 23)
 def signals_dropped_on_continue():
     """A run that continues as new loses the signals that it has not consumed."""
 
@@ -336,13 +347,13 @@ def signals_dropped_on_continue():
     return _wrapped(continuation, "continue_as_new", continue_as_new)
 
 
-@breaks("rule 30", 0)
+@breaks("rule 30", 11)
 def burst_not_joined():
     """Each debounced start begins a run of its own."""
     return patch.object(debouncing, "is_still_delayed", lambda *_: False)
 
 
-@breaks("projections", 0)
+@breaks("projections", 35)
 def value_not_projected():
     """A published value reaches the log, but not the table from which it is read."""
     return patch.object(projector, "published_rows", lambda *_: [])
@@ -354,7 +365,7 @@ def limit_ignored():
     return patch.object(QueueCapacity, "_is_limited", lambda *_: False)
 
 
-@breaks("policies", 68)
+@breaks("policies", 46)
 def trust_cached_settings():
     """A transaction assumes that the queues' cached settings are current, and the database does not check."""
     return patch.object(Assumptions, "add_empty_query", lambda *_, **__: None)
@@ -368,7 +379,7 @@ def skipped_event():
     )
 
 
-@breaks("liveness", 5)
+@breaks("liveness", 2)
 def lost_timer():
     """The timers never find the delays and waits that are due."""
 

@@ -11,10 +11,10 @@ from functools import partial
 from pathlib import Path
 
 from tests.simulator.breaks import BREAKS
-from tests.simulator.checker import Violation, judge
+from tests.simulator.checker import OF_GRAPHS, OF_WORKFLOWS, Violation, judge
 from tests.simulator.coverage import reached_in
 from tests.simulator.environment.isolation import isolated
-from tests.simulator.simulation import simulate
+from tests.simulator.simulation import has_workflows, simulate
 
 _BATCH = 250
 _LONGEST_CPU_S = 20
@@ -83,6 +83,8 @@ def first_to_catch(broken, seeds):
     """The first of these seeds on which the break's own check fails, and no thread dies."""
     with simulator(broken) as evidence_of:
         for seed in seeds:
+            if BREAKS[broken].check not in (OF_WORKFLOWS if has_workflows(seed) else OF_GRAPHS):
+                continue
             evidence = evidence_of(seed)
             if not evidence.mishaps and any(
                 each.check == BREAKS[broken].check for each in judge(evidence)[0]

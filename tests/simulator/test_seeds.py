@@ -75,6 +75,11 @@ TO_REACH = {
 _RARE = {
     *("TimeoutMoved", "ChildReopened", "TaskDeferred key", "LateResult after a snapshot"),
     "a running step is asked to stop",
+    "only a commit lets a run be undone after its pivot",
+    "the calls of a graph's step are undone after the steps that follow it",
+    "a call that stands is not made again",
+    "a call is undone before it is made again",
+    "a retry does not get the result of a call that its scope has undone",
     "a child is started again only by a retry, once it is undone",
     "only a step that ended in time gets back the time that it had left",
     "a step's compensations make each write once",

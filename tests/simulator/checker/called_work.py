@@ -84,13 +84,21 @@ def condemned_by(work):
 @_remembered
 def lost_at(work):
     """The end of a `first` that other work has won, or of a `gather` that this work has outlasted."""
+    lost = NEVER
     for begun, ended in waits_of(starter_of(work), "first", "gather"):
         if ended.what == "WaitEnded" and is_named(work, begun, begun.calls):
             has_won = ended.child == work.id if is_child(work) else ended.call == work.enqueued.name
-            is_taken = ended.outcome == "completed" and (has_won or begun.kind == "gather")
-            if not is_taken and (begun.kind == "first" or completion_of(work).pos > ended.pos):
-                return ended
-    return NEVER
+            # A retry may wait for it again, and then take its result.
+            if ended.outcome == "completed" and (has_won or begun.kind == "gather"):
+                return NEVER
+            if begun.kind == "first" or completion_of(work).pos > ended.pos:
+                lost = lost or ended
+    return lost
+
+
+def commits_of(run):
+    """Continuing as new commits too."""
+    return [*run.of_kind["WorkCommitted"], *(each for each in run.of_kind["TaskCompleted"] if each.continues)]
 
 
 @_remembered
@@ -100,11 +108,7 @@ def is_committed(work):
     until, each = condemned_by(work).pos, work
     while starter_of(each) is not None:
         until, each = min(until, lost_at(each).pos), starter_of(each)
-    commits = [
-        *run.of_kind["WorkCommitted"],
-        *(each for each in run.of_kind["TaskCompleted"] if each.continues),
-    ]
-    return any(completion_of(work).pos < each.pos < min(until, run.undo.pos) for each in commits)
+    return any(completion_of(work).pos < each.pos < min(until, run.undo.pos) for each in commits_of(run))
 
 
 @_remembered

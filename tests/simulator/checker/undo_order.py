@@ -5,6 +5,7 @@ from itertools import combinations
 from tests.simulator.checker.called_work import (
     beginning_of,
     causes_of,
+    commits_of,
     completion_of,
     condemned_by,
     has_pivot,
@@ -77,8 +78,8 @@ def committed_work_is_never_undone(history, expect):
         if task.role == "do" and task.spec["pivot"] and task.is_forward and task.result:
             expect(not task.undos, "a pivot that has completed is not compensated", task.result)
             if task.run.undo:
-                is_final = is_committed(task) or first(
-                    task.run.of_kind["RunContinued"], after=task.result.pos
+                is_final = any(
+                    task.result.pos < each.pos < task.run.undo.pos for each in commits_of(task.run)
                 )
                 expect(is_final, "only a commit lets a run be undone after its pivot", task.run.undo)
     for run in history.runs:
