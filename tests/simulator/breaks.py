@@ -331,7 +331,7 @@ def scope_forgets_a_call():
     """The undo of a scope leaves out the first call that its block has made."""
 
     def leave(real, scope, error):
-        del scope.calls[:1]
+        del scope._block.calls[:1]
         return real(scope, error)
 
     return _wrapped(Scope, "_leave", leave)

@@ -141,7 +141,8 @@ class Code:
             key=ctx.idempotency_key,
             worker=ctx.worker,
             began=world.disk.position,
-            may_commit=ctx._state.claim.task.purpose == "forward",
+            # Neither a compensation, a hook nor an entity's handler may, nor any step that those call.
+            may_commit=ctx._state.claim.task.purpose == "forward" and not ctx.saga.startswith("till."),
             operations=[],
             ways=set(),
             **known,
