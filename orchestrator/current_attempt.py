@@ -60,6 +60,9 @@ class CurrentAttempt(Protocol):
     """
 
     @property
+    def run_id(self) -> str: ...
+
+    @property
     def _activity(self) -> Any:
         """The `TaskActivity` that watches the attempt's asyncio tasks."""
 

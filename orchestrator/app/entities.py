@@ -1,17 +1,21 @@
 """This module defines `EntityHandle`, through which a program calls one entity and reads its state."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any, Generic
 
+from orchestrator import current_attempt
 from orchestrator.app import start
 from orchestrator.app.run import Run
 from orchestrator.app.runtime import Runtime
 from orchestrator.app.start import StartRequest
 from orchestrator.async_wrappers import awaitable
-from orchestrator.coordination.entities import queries
+from orchestrator.coordination.entities import queries, writes
 from orchestrator.coordination.entities.queries import EntityStatus
 from orchestrator.durations import Duration, timeout_or_none
+from orchestrator.engine.transaction import Transaction
+from orchestrator.errors import NotFound, Refused
 from orchestrator.events.decoding import decode
 from orchestrator.events.envelope import RUN_PREFIX
 from orchestrator.events.types import RunStarted, Source
@@ -24,6 +28,7 @@ from orchestrator.saga.function_types import NO_INPUT, Fields, In, Key, Out
 from orchestrator.saga.workflow import Workflow
 from orchestrator.store import log
 from orchestrator.store.connection import Connection
+from orchestrator.worker.context.control_flow_exceptions import unretryable
 
 
 class EntityHandle(Generic[S]):
@@ -56,8 +61,7 @@ class EntityHandle(Generic[S]):
         Raises `RunFailed` if the handler fails, and `TimeoutError` after `timeout`, in which case the call
         stays queued. Repeating a call with the same `id` returns the first call's result.
         """
-        timeout_or_none(timeout)
-        return self.send(handler, input, id=id).result(timeout)
+        return self._send_to_await(handler, input, id, timeout).result(timeout)
 
     async def acall(
         self,
@@ -68,8 +72,7 @@ class EntityHandle(Generic[S]):
         timeout: Duration | None = None,
     ) -> Out:
         """The async counterpart of `call`."""
-        timeout_or_none(timeout)
-        run: Run[Out] = await self.asend(handler, input, id=id)
+        run: Run[Out] = await self._asend_to_await(handler, input, id, timeout)
         return await run.aresult(timeout)
 
     def send(
@@ -103,6 +106,30 @@ class EntityHandle(Generic[S]):
         """Returns which call is running, how many are queued, and the state as plain JSON."""
         return self._runtime.read(lambda connection, _: queries.status(connection, self._stream))
 
+    def _send_to_await(
+        self, handler: Workflow[Any, Out] | str, input: Any, id: str | None, timeout: Duration | None
+    ) -> Run[Out]:
+        """Does what `send` does. Inside a handler, it refuses a call that would close a cycle."""
+        has_timeout, runtime = timeout_or_none(timeout) is not None, self._runtime
+        run, attempt = self.send(handler, input, id=id), current_attempt.current.get()
+
+        def job(transaction: Transaction) -> None:
+            assert attempt is not None
+            # The attempt's run may be in another database.
+            with suppress(NotFound):
+                writes.begin_to_await(
+                    transaction, attempt.run_id, self._stream, run.id, runtime.actor, has_timeout=has_timeout
+                )
+
+        if attempt is not None and run._brief_status().status in OPEN_STATUSES:
+            try:
+                runtime.config.engine.commit(job)
+            except Refused as cycle:
+                run.cancel(str(cycle))
+                raise unretryable(cycle) from None
+        return run
+
+    _asend_to_await = awaitable(_send_to_await, on_loop=True)
     asend = awaitable(send, on_loop=True)
     astate = awaitable(state)
     astatus = awaitable(status)

@@ -168,7 +168,11 @@ class PreparedStarts(NamedTuple):
         graph, actor = self.program.graph, self.runtime.actor
         if self.debounce is not None:
             run = self.new[0]
-            run.joined = debouncing.join_burst(transaction, graph, self.debounce, run.command.input, actor)
+            # Only a start inside a step has an id, and may be a repeat.
+            start_id = run.stream.removeprefix(RUN_PREFIX) if run.may_exist else None
+            run.joined = debouncing.join_burst(
+                transaction, graph, self.debounce, run.command, start_id, actor
+            )
             if run.joined is not None:
                 return
         size = _CHUNK if len(self.new) > _MAX_CACHED_STARTS else _MAX_CACHED_STARTS

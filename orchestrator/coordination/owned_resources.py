@@ -1,12 +1,14 @@
 """This module ends what a task owns when the task ends or is undone.
 
-A task owns the auctions that it has opened, and its claims on markers (keys that agents compete for).
+A task owns the auctions that it has opened, its claims on markers (keys that agents compete for), and the
+calls of entities that it waits for.
 """
 
 from collections.abc import Iterable
 from functools import partial
 
 from orchestrator.coordination.decisions import writes as decision_writes
+from orchestrator.coordination.entities import writes as entity_writes
 from orchestrator.coordination.facts.rules import Origin
 from orchestrator.coordination.markers import rules as marker_rules
 from orchestrator.coordination.markers import writes as marker_writes
@@ -19,9 +21,9 @@ from orchestrator.rules.state import TaskState
 
 
 def take(transaction: Transaction, origin: Origin, owned: Owned) -> None:
-    """Makes the calling task the owner of an auction, or of a claim on a marker (a contested key).
+    """Makes the calling task the owner of an auction, a claim on a marker, or a call of an entity.
 
-    The auction or claim then ends if the task is undone. Outside a step this does nothing.
+    That then ends if the task is undone. Outside a step this does nothing.
     """
     if origin.run is not None and origin.task is not None:
         transaction.execute(
@@ -30,16 +32,19 @@ def take(transaction: Transaction, origin: Origin, owned: Owned) -> None:
 
 
 def settle(transaction: Transaction, stream: Stream, tasks: Iterable[TaskState], actor: str) -> None:
-    """Ends the auctions and the claims on markers (contested keys) that these tasks may no longer keep.
+    """Ends the auctions, claims on markers and calls of entities that these tasks may no longer keep.
 
-    Raises `Busy` if another transaction has locked an auction or a marker. Calling it again changes nothing.
+    Raises `Busy` if another transaction has locked one of those. Calling it again changes nothing.
     """
     state = stream.state
     for task in tasks:
+        calls = []
         for owned in task.owned or ():
             if (action := disposition_of(state, task, owned)) == "keep":
                 continue
-            if owned.kind == "auction":
+            if owned.kind == "entity call":
+                calls.append(owned.id)
+            elif owned.kind == "auction":
                 reason = f"Step {task.node.name!r} of run {state.id!r}, which opened it, does not go on."
                 decision_writes.withdraw(transaction, owned.id, reason, actor)
             else:
@@ -50,3 +55,6 @@ def settle(transaction: Transaction, stream: Stream, tasks: Iterable[TaskState],
                 )
                 change = partial(rule, sequence=owned.sequence, holder=(state.id, task.id))
                 marker_writes.change(transaction, owned.id, change, actor)
+        if calls:
+            reason = f"Step {task.node.name!r} of run {state.id!r}, which made this call, does not go on."
+            entity_writes.cancel_calls(transaction, calls, reason, actor)

@@ -89,4 +89,5 @@ class Breakers:
         if stream is None:
             return False
         # The run may have been read just before another transaction claimed the probe.
-        return stream.state.fences < probe.fence or holds_claim(stream.state.tasks[probe.task], probe.fence)
+        task = stream.state.tasks.get(probe.task)
+        return stream.state.fences < probe.fence or (task is not None and holds_claim(task, probe.fence))

@@ -71,6 +71,7 @@ class Stream:
             replaced.labels = True
         else:
             replaced.input = True
+            replaced.labels |= type(event) is InputReplaced
         if type(event) is RunContinued:
             replaced.tasks = True
             self.changed_tasks = dict(self.state.tasks)

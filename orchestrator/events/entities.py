@@ -46,6 +46,9 @@ class EntityCallEnded(EntityEvent):
 
 
 class BurstStarted(Payload):
-    """A debounced start found no run that was still waiting for its key, and so started the run `run`."""
+    """A debounced start found no run that was still waiting for its key, and so started the run `run`.
+
+    In the stream `debounce:start:<id>`, it says which run took a step's start, so that a repeat does nothing.
+    """
 
     run: str

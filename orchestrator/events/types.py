@@ -61,13 +61,13 @@ class Emission(BaseModel):
 
 
 class Owned(BaseModel):
-    """An `Owned` identifies an auction that a task has opened, or a marker that the task has claimed.
+    """An `Owned` identifies an auction that a task has opened, a marker that it has claimed, or a call.
 
-    A marker is a key that agents compete for, and `sequence` is the number of the claim on it. The auction or
-    the claim ends if the task is undone.
+    A marker is a key that agents compete for, and `sequence` is the number of the claim on it. For a call of
+    an entity, `id` is the id of the handler's run. Each of these ends if the task is undone.
     """
 
-    kind: Literal["auction", "marker"]
+    kind: Literal["auction", "marker", "entity call"]
     id: str
     sequence: int = 0
 
@@ -159,10 +159,14 @@ class RunQueued(Payload):
 
 
 class InputReplaced(Payload):
-    """A debounced start gave the run a new `input` before any step began. It now begins after `delay` s."""
+    """A debounced start gave the run a new `input` before any step began. It now begins after `delay` s.
+
+    `labels` replaces the run's labels.
+    """
 
     input: Any
     delay: float
+    labels: dict[str, str] = {}
 
 
 class RunContinued(Payload):
@@ -451,7 +455,13 @@ class CallsCancelled(TaskEvent):
 
 
 class WorkCommitted(CallEvent):
-    """The task called `ctx.commit`. The steps and child runs that have completed are never undone."""
+    """The task called `ctx.commit`. The steps and child runs that have completed are never undone.
+
+    That leaves out the `calls` and `children` that are in an open scope of another of its asyncio tasks.
+    """
+
+    calls: list[str] = []
+    children: list[str] = []
 
 
 class LabelsSet(CallEvent):

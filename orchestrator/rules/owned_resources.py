@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from orchestrator.events.types import Owned, OwnershipTaken, Payload, RunEnded, UndoStarted
+from orchestrator.rules import undo
 from orchestrator.rules.handler_registry import Command, decides, evolves
 from orchestrator.rules.state import RunState, TaskState
 from orchestrator.rules.tasks import task_event
@@ -30,7 +31,7 @@ class RecordOwnership(Command):
 @decides(RecordOwnership)
 def _record_ownership(state: RunState, command: RecordOwnership, now_us: int) -> list[Payload]:
     task = state.tasks[command.task]
-    if command.owned in (task.owned or ()):
+    if command.owned.kind != "entity call" and command.owned in (task.owned or ()):
         return []
     return [task_event(task, OwnershipTaken, owned=command.owned)]
 
@@ -55,14 +56,14 @@ def affected_owners(state: RunState, event: Payload, task: TaskState | None) -> 
 def disposition_of(state: RunState, task: TaskState, owned: Owned) -> Disposition:
     """Returns whether a task's auction, or its claim on a marker (a lock-like key), must now end.
 
-    The answer is `keep`, `end`, or `let_go` for a claim that is left to expire. An auction ends as soon as an
-    undo begins. A marker stays claimed until the work done under it has been undone.
+    The answer is `keep`, `end`, or `let_go` for a claim that is left to expire. An auction, or a call of an
+    entity, ends as soon as an undo begins. A marker stays claimed until the work under it has been undone.
     """
     if state.abandoned and task.purpose != "hook":
         return "end"
     pending = task.pending_undo
     is_undone = (state.undoing and task.purpose == "forward") or pending is not None
-    is_final = pending.is_final if pending else 0 < task.completed_version <= state.committed_version
+    is_final = pending.is_final if pending else undo.is_final(state, task)
     if task.role == "do" and is_undone and not is_final:
-        return "end" if owned.kind == "auction" or (pending is not None and pending.is_done) else "keep"
-    return "keep" if owned.kind == "auction" or task.id in state.open else "let_go"
+        return "end" if owned.kind != "marker" or (pending is not None and pending.is_done) else "keep"
+    return "keep" if owned.kind != "marker" or task.id in state.open else "let_go"

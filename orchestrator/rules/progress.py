@@ -83,6 +83,9 @@ class CommitWork(Command):
     fence: int
     name: str
     trace: CallTrace
+    # See `WorkCommitted`.
+    calls: Sequence[str] = ()
+    children: Sequence[str] = ()
 
 
 @decides(CommitWork)
@@ -91,13 +94,19 @@ def _commit(state: RunState, command: CommitWork, now_us: int) -> list[Payload]:
     if not checkpoints.is_new_call(state, task, command, now_us):
         return []
     require_may_begin_work(state, task, command.fence, now_us)
-    return checkpoints.call_events(task, command, events.WorkCommitted)
+    calls = [name for name in command.calls if name in (task.calls or ())]
+    return checkpoints.call_events(
+        task, command, events.WorkCommitted, calls=calls, children=list(command.children)
+    )
 
 
 @evolves(
     events.WorkCommitted, valid_if=lambda state, event: is_from_holder(state, event) and not state.undoing
 )
 def _on_committed(state: RunState, event: events.WorkCommitted, at_us: int) -> TaskState:
+    task = state.tasks[event.task]
+    calls = ((task.calls or {})[name].value for name in event.calls)
+    undo.leave_out_of_commits(state, task, [*calls, *(state.children[each] for each in event.children)])
     undo.commit(state)
     return _record(state, event)
 

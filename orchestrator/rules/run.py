@@ -163,6 +163,7 @@ class ReplaceInput(Command):
 
     input: Any
     delay: float
+    labels: dict[str, str] = field(default_factory=dict)
 
 
 def is_still_delayed(state: RunState, now_us: int) -> bool:
@@ -175,14 +176,15 @@ def is_still_delayed(state: RunState, now_us: int) -> bool:
 
 @decides(ReplaceInput)
 def _replace_input(state: RunState, command: ReplaceInput, now_us: int) -> list[Payload]:
-    return [events.InputReplaced(input=command.input, delay=command.delay)]
+    return [events.InputReplaced(input=command.input, delay=command.delay, labels=command.labels)]
 
 
 @evolves(events.InputReplaced, valid_if=lambda state, event: is_still_delayed(state, 0))
 def _on_input_replaced(state: RunState, event: events.InputReplaced, at_us: int) -> None:
     state.input, state.has_new_input, due_us = event.input, True, at_us + micros(event.delay)
+    state.labels, state.has_new_labels = event.labels, True
     for task in state.open.values():
-        task.due_us = due_us
+        task.due_us, task.labels = due_us, event.labels
     start_timeout(state, due_us)
 
 

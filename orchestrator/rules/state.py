@@ -371,6 +371,8 @@ class StartedGroup:
     max_level: int = -1
     # This is set once the task itself is to be undone, and covers all the members.
     batch: UndoBatch | None = None
+    # The members that the task's latest commit has left out, since they are in a scope that is still open.
+    uncommitted: frozenset[StartedWork] = frozenset()
 
     @property
     def children(self) -> list[ChildState]:

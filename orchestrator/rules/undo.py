@@ -99,6 +99,15 @@ def commit(state: RunState) -> None:
             del state.pivots[pivot]
 
 
+def leave_out_of_commits(state: RunState, task: TaskState, members: list[StartedWork]) -> None:
+    """Keeps these calls and children of a task from becoming final, until the task next commits."""
+    if (group := task.started) is not None:
+        for work in members:
+            if not (work.is_unused or work in group.uncommitted):
+                work.committed_version = state.committed_version
+        group.uncommitted = frozenset(members)
+
+
 def is_final(state: RunState, work: StartedWork | TaskState) -> bool:
     """Returns whether a task, a called step or a child run had completed when the run last committed.
 
@@ -113,9 +122,13 @@ def is_final(state: RunState, work: StartedWork | TaskState) -> bool:
         started, version = work, work.ended_version if work.status == "completed" else 0
     if not 0 < version <= state.committed_version:
         return False
-    while started is not None and not (started.is_unused and started.committed_version < version):
+    while started is not None:
+        group = started.task.started
+        is_left_out = started.is_unused or (group is not None and started in group.uncommitted)
+        if is_left_out and started.committed_version < version:
+            return False
         started = started.task.step_call
-    return started is None
+    return True
 
 
 # Starting an undo

@@ -69,6 +69,16 @@ class Call(Generic[T]):
     name: str
     _step: "CalledStep[..., T]" = field(repr=False, compare=False)
 
+    if not TYPE_CHECKING:
+
+        def __await__(self):
+            raise DefinitionError(
+                f"A handle of step {self.step!r} has no result of its own. Pass it to ctx.gather or "
+                "ctx.agather, or call the step without `start`."
+            )
+
+        result = __await__
+
 
 class StepCaller(Protocol):
     """This protocol lists what a step asks of the `ctx` that it is called with."""

@@ -12,8 +12,8 @@ from orchestrator.limits import check_key_or_affinity
 class Debounce:
     """A `Debounce` makes a burst of starts of one saga, with the same `key`, give one run.
 
-    The run gets the input of the latest start. It begins once `period` has passed without another start, or
-    `max_wait` after the first start if that comes sooner.
+    The run gets the input and labels of the latest start. It begins once `period` has passed without another
+    start, or `max_wait` after the first start if that comes sooner.
     """
 
     key: str | int | UUID

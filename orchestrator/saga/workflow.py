@@ -1,9 +1,13 @@
 """This module defines `@workflow`, which declares a saga as a plain function that calls steps."""
 
+import dis
+import inspect
 from collections.abc import Callable, Coroutine, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from inspect import Parameter
+from itertools import pairwise
+from types import FunctionType
 from typing import TYPE_CHECKING, Any, NoReturn, Optional, Protocol, TypedDict, Unpack, overload
 
 from orchestrator.durations import Duration
@@ -54,6 +58,8 @@ class Workflow(Saga[In, Out]):
         self._parameters = Parameters(fn, len(first), what)
         self._parameters.require_ctx_first()
         self._input_parameter = self._only_parameter(what)
+        if state:
+            _refuse_rebound_state(fn, what)
         settings: Any = {option: value for option, value in options.items() if option != "queue"}
         super().__init__(name, **settings)
         self._settings["workflow"], self._input = True, None
@@ -129,6 +135,22 @@ class Workflow(Saga[In, Out]):
             signature = WorkflowSignature(state, self._input_parameter is not None, self._has_default())
             self._compiled = replace(super()._program(), workflow=signature)
         return self._compiled
+
+
+def _refuse_rebound_state(fn: Callable[..., Any], what: str) -> None:
+    """Raises if a handler assigns to its `state` parameter, which would leave the entity's state as it is."""
+    if not isinstance(fn := inspect.unwrap(fn), FunctionType) or fn.__code__.co_argcount < 2:
+        return
+    name = fn.__code__.co_varnames[1]
+    for before, each in pairwise(dis.get_instructions(fn)):
+        # An instruction may stand for two, and then has two names. `state += ...` changes a list in place.
+        stored = each.argval[: each.opname.count("STORE")] if type(each.argval) is tuple else [each.argval]
+        is_store = each.opname.startswith(("STORE_FAST", "STORE_DEREF")) and name in stored
+        if is_store and not (before.opname == "BINARY_OP" and before.argrepr.endswith("=")):
+            raise DefinitionError(
+                f"{what} assigns to {name!r}, which does not change the entity. Change the state in place, "
+                f"as in {name}.count = 1."
+            )
 
 
 class WorkflowDecorator(Protocol):

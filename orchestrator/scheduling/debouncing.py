@@ -4,22 +4,42 @@ Each key has a stream whose latest event names the run of its latest burst. Whil
 delayed, another start replaces its input and delays it further.
 """
 
-from typing import Any
-
 from orchestrator.durations import seconds
 from orchestrator.engine.transaction import Transaction
 from orchestrator.events.entities import BurstStarted
 from orchestrator.events.envelope import DEBOUNCE_PREFIX, RUN_PREFIX
 from orchestrator.rules.graph import Graph
 from orchestrator.rules.lanes import shorten
-from orchestrator.rules.run import ReplaceInput, is_still_delayed
+from orchestrator.rules.run import ReplaceInput, StartRun, is_still_delayed
 from orchestrator.saga.debounce import Debounce
 
 
 def join_burst(
-    transaction: Transaction, graph: Graph, debounce: Debounce, input: Any, actor: str
+    transaction: Transaction,
+    graph: Graph,
+    debounce: Debounce,
+    start: StartRun,
+    start_id: str | None,
+    actor: str,
 ) -> str | None:
-    """Gives the input to the run of the key's burst, and returns its stream, or None if there is none."""
+    """Gives the input and labels to the run of the key's burst, and returns its stream, if there is one.
+
+    A start that may be repeated has a `start_id`. The repeat changes nothing, and gets the same run.
+    """
+    if start_id is None:
+        return _join(transaction, graph, debounce, start, actor)
+    receipt = f"{DEBOUNCE_PREFIX}start:{start_id}"
+    if isinstance(earlier := transaction.registers.lock_and_read(receipt).event, BurstStarted):
+        return RUN_PREFIX + earlier.run
+    joined = _join(transaction, graph, debounce, start, actor)
+    run_id = start_id if joined is None else joined.removeprefix(RUN_PREFIX)
+    transaction.registers.append(receipt, BurstStarted(run=run_id), actor, quietly=True)
+    return joined
+
+
+def _join(
+    transaction: Transaction, graph: Graph, debounce: Debounce, start: StartRun, actor: str
+) -> str | None:
     burst = transaction.registers.lock_and_read(_stream_of(graph, debounce)).event
     if not isinstance(burst, BurstStarted):
         return None
@@ -28,9 +48,8 @@ def join_burst(
     # Another version of the saga may take another type of input.
     if not is_still_delayed(state, now_us) or state.graph.plan.version != graph.plan.version:
         return None
-    transaction.execute(
-        stream, ReplaceInput(input, delay_s(debounce, (now_us - state.created_us) / 1e6)), actor
-    )
+    delay = delay_s(debounce, (now_us - state.created_us) / 1e6)
+    transaction.execute(stream, ReplaceInput(start.input, delay, start.labels), actor)
     return stream.id
 
 

@@ -23,8 +23,9 @@ V = TypeVar("V")
 ExchangeCommand = CallStep | CancelCalls | BeginWait
 # What becomes of an exchange once its commands are recorded. The function gets its `reply` or is told to
 # `end` its pass, or its task will `wait` without a claim, or it will `keep` its claim and wait. With
-# `keep if local`, it keeps the claim only if this worker runs all the steps that it waits for.
-Verdict = Literal["reply", "end", "wait", "keep", "keep if local"]
+# `keep if local`, it keeps the claim only if this worker runs all the steps that it waits for. With
+# `keep if begun`, it ends its pass if one of those steps is still ready on the function's own queue.
+Verdict = Literal["reply", "end", "wait", "keep", "keep if local", "keep if begun"]
 
 
 class RecordSize(NamedTuple):
@@ -99,7 +100,9 @@ def verdict_for(transaction: Transaction, state: RunState, exchange: Exchange) -
     if exchange.is_interrupted or (len(outcomes) > wait.after_version and all(map(outcomes.get, wait.calls))):
         return "reply"
     if exchange.is_busy:
-        return "keep"
+        # The claim may be holding the last slot of a limited queue, which its own call needs.
+        is_limited = task.action.queue in transaction.queues.settings.with_slots
+        return "keep if begun" if is_limited else "keep"
     # A step's timeout would go on running, and a claim would take a slot of a limited queue from the calls.
     is_workflow = state.graph.plan.workflow and task.node.index == 0
     return (

@@ -173,9 +173,7 @@ def _record_reports(
                 is_done = _settle_exchange(transaction, stream, claimed, report, actor, result, undecided)
         elif (caller := claimed.handed_to) and stream.state.ended_claims.get(claimed.fence) != "completed":
             # The caller has gone on with a result that came too late, so it must begin again.
-            if caller.task.id in stream.state.tasks:
-                again = DeferTask(caller.task.id, caller.fence, 0, interrupted=True)
-                _execute(transaction, stream, again, actor)
+            _execute(transaction, stream, DeferTask(caller.task.id, caller.fence, 0, interrupted=True), actor)
         if not is_done:
             held_up.add(claimed.stream)
             result.deferred.append((claimed, report))
@@ -223,7 +221,7 @@ def _settle_exchange(
             result.replies.append((claimed, exchange, None))
         case "keep":
             result.kept.append((claimed, exchange))
-        case "keep if local":
+        case "keep if local" | "keep if begun":
             undecided.append((claimed, exchange))
         case "wait":
             assert exchange.wait is not None
@@ -252,7 +250,13 @@ def _keep_if_local(
         is_local = subtasks and all(
             each.phase == "running" and (stream.id, each.fence) in local for each in subtasks
         )
-        if verdict == "keep if local" and is_local:
+        if exchange.is_busy:
+            queue = claimed.task.action.queue
+            if not any(each.phase == "ready" and each.action.queue == queue for each in subtasks):
+                result.kept.append((claimed, exchange))
+            else:
+                result.replies.append((claimed, exchange, None))
+        elif verdict == "keep if local" and is_local:
             result.kept.append((claimed, exchange))
         else:
             assert exchange.wait is not None

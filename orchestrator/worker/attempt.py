@@ -260,9 +260,11 @@ class RunningAttempt:
             value = self._function.call(*arguments[0], **arguments[1])
         except Continued:
             value = None
-        if "_step_calls" in vars(self.ctx) and not hasattr(type(value), "__await__"):
-            self.ctx._calls.require_pass_active("return")
-            self.ctx._step_calls.finish()
+        if "_calls" in vars(self.ctx) and not hasattr(type(value), "__await__"):
+            self.ctx._calls.unawaited.refuse_any()
+            if "_step_calls" in vars(self.ctx):
+                self.ctx._calls.require_pass_active("return")
+                self.ctx._step_calls.finish()
         return value
 
     async def _await(self, returned: Awaitable[Any]) -> Any:
@@ -274,6 +276,13 @@ class RunningAttempt:
             except BaseException as error:
                 if not (self._state.next_input and all(type(each) is Continued for each in ungrouped(error))):
                     raise
+            if self._state.is_workflow or "_step_calls" in vars(ctx):
+                # A task that was cancelled just before the return has yet to undo what it was waiting for.
+                await ctx._activity.wait_for_cancelled()
+            if "_calls" in vars(ctx) and ctx._calls.unawaited.unstarted():
+                # A task that the function has only just created has not begun its call yet.
+                await asyncio.sleep(0)
+                ctx._calls.unawaited.refuse_any()
             if "_step_calls" in vars(ctx):
                 ctx._calls.require_pass_active("return")
                 await ctx._step_calls.afinish()

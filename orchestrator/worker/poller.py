@@ -643,6 +643,11 @@ class Poller(CommitHook):
             exchange.reply(reply)
         for claim, exchange in result.kept:
             exchange.commands = ()
+            if exchange.is_busy and self.state != "working":
+                # A stopping worker claims no calls, so the function must wait for them elsewhere.
+                self._take_slot(claim)
+                exchange.reply(None)
+                continue
             self.callers.add(claim, exchange)
             # While this commit was on its way, the function or one of its steps may have had news.
             if exchange.is_interrupted or self._has_report_about(claim):

@@ -5,10 +5,8 @@ wrapper sees each future that the coroutine yields.
 """
 
 import asyncio
-import gc
-from collections.abc import Coroutine, Generator, Iterator
-from itertools import pairwise
-from types import CoroutineType, MethodType
+from collections.abc import Callable, Coroutine, Generator
+from types import CoroutineType
 from typing import Any
 
 # A coroutine that waits in one of these modules waits for another task, and not for the outside world.
@@ -22,11 +20,23 @@ class OutcomeFuture(asyncio.Future[None]):
 class TaskActivity:
     """A `TaskActivity` counts how often one attempt's asyncio tasks run, and notes what they wait for."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_step: "Callable[[TrackedCoroutine, Any], bool] | None" = None) -> None:
+        # For a workflow, this is `DurableTimers.update`.
+        self.on_step = on_step
         # How often any of the tasks has run, and how many of them have not ended.
         self.steps = self.tasks = 0
+        # The tasks that have begun and not ended.
+        self.begun: dict[TrackedCoroutine, asyncio.Task[Any] | None] = {}
+        # The task that ran last has stopped to await an outcome.
+        self.is_awaiting_outcome = False
         # The tasks that may be waiting for something outside the attempt.
         self.unexplained: dict[TrackedCoroutine, None] = {}
+
+    async def wait_for_cancelled(self) -> None:
+        """Waits until the other tasks that have been cancelled have ended."""
+        own = asyncio.current_task()
+        while tasks := [one for one in self.begun.values() if one and one is not own and one.cancelling()]:
+            await asyncio.wait(tasks)
 
     def awaits_outside(self) -> bool:
         """Returns whether any task waits for something like a socket, a thread or an asyncio timer."""
@@ -74,14 +84,21 @@ class TrackedCoroutine(Coroutine[Any, Any, Any]):
 
     def _step(self, resume: Any, *arguments: Any) -> Any:
         activity = self._activity
-        activity.steps += 1
+        activity.steps, activity.is_awaiting_outcome = activity.steps + 1, False
+        if self not in activity.begun:
+            activity.begun[self] = asyncio.current_task()
         try:
             self._awaited = awaited = resume(*arguments)
         except BaseException:
             activity.tasks -= 1
+            del activity.begun[self]
             activity.unexplained.pop(self, None)
+            if activity.on_step is not None:
+                activity.on_step(self, None)
             raise
-        if type(awaited) is OutcomeFuture:
+        activity.is_awaiting_outcome = type(awaited) is OutcomeFuture
+        awaits_timer = activity.on_step is not None and activity.on_step(self, awaited)
+        if awaits_timer or activity.is_awaiting_outcome:
             activity.unexplained.pop(self, None)
         else:
             activity.unexplained[self] = None
@@ -95,31 +112,3 @@ def await_chain(coroutine: object) -> "list[CoroutineType[Any, Any, Any]]":
         chain.append(awaited)
         awaited = awaited.cr_await
     return chain
-
-
-def has_asyncio_timeout(task: object) -> bool:
-    """Returns whether a suspended task is inside `asyncio.timeout`, or in an asyncio wait with a timeout.
-
-    asyncio keeps no list of a task's timeouts, so this searches the objects that its coroutines refer to.
-    """
-    for coroutine in await_chain(task.get_coro()) if isinstance(task, asyncio.Task) else ():
-        held, frame = gc.get_referents(coroutine), coroutine.cr_frame
-        if any(each.when() is not None for each in _entered_timeouts(held)):
-            return True
-        is_wait = frame is not None and frame.f_globals.get("__name__") == "asyncio.tasks"
-        if (
-            is_wait
-            and coroutine.cr_code is not asyncio.sleep.__code__
-            and asyncio.TimerHandle in map(type, held)
-        ):
-            return True
-    return False
-
-
-def _entered_timeouts(held: list[Any]) -> Iterator[asyncio.Timeout]:
-    """Yields the timeouts that a coroutine has entered, given the objects that the coroutine refers to."""
-    # `async with` keeps the bound `__aexit__`, or from Python 3.14 on the function and then its object.
-    for each, following in pairwise([*held, None]):
-        function, owner = (each.__func__, each.__self__) if type(each) is MethodType else (each, following)
-        if function is asyncio.Timeout.__aexit__ and type(owner) is asyncio.Timeout:
-            yield owner

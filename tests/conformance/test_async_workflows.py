@@ -1,10 +1,11 @@
 """Async workflows: asyncio's own ways of running things at once, which give the same answers on each pass."""
 
 import asyncio
+from contextlib import suppress
 
 import pytest
 
-from orchestrator import StepFailed, step, workflow
+from orchestrator import Queue, StepFailed, step, workflow
 from tests.conformance.booking import Booking, drain_elsewhere
 from tests.helpers import agrees_with_its_log, drained, one_step
 
@@ -177,27 +178,205 @@ def test_a_sleep_beside_a_wait_sends_reminders(make_app, shop, clock):
     agrees_with_its_log(run)
 
 
-def test_an_asyncio_timeout_cancels_and_undoes_a_call_in_every_pass(make_app, shop):
-    @step
-    async def hang(ctx):
-        await ctx.await_for("never")
+async def under_timeout(awaitable):
+    async with asyncio.timeout(3_600):
+        return await awaitable
 
-    hang.compensate(lambda ctx, result: shop.log.append("undo hang"))
+
+async def under_wait(awaitable):
+    done, pending = await asyncio.wait([asyncio.ensure_future(awaitable)], timeout=3_600)
+    for each in pending:
+        each.cancel()
+        raise TimeoutError
+    return done.pop().result()
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+@pytest.mark.parametrize("limit", [under_timeout, under_wait, lambda each: asyncio.wait_for(each, 3_600)])
+def test_asyncios_timeouts_are_durable_and_the_same_in_every_pass(make_app, shop, clock, limit, is_late):
+    @step
+    async def quote(ctx):
+        return await ctx.await_for("quote")
+
+    quote.compensate(lambda ctx, result: shop.log.append("undo quote"))
 
     @workflow
     async def patient(ctx):
-        try:
-            async with asyncio.timeout(0.3):
-                await hang(ctx)
-        except TimeoutError:
-            await shop.abook(ctx, "instead")
-        return await ctx.await_for("go")
+        answers = []
+        for ask in (lambda: quote(ctx), lambda: ctx.await_for("approve")):
+            try:
+                answers.append(await limit(ask()))
+            except TimeoutError:
+                answers.append("late")
+        return [*answers, await asyncio.sleep(60, "rested")]
 
     run = drained(make_app(), patient)
-    run.signal("go", 1)
+    for signal in ("quote", "approve"):
+        clock.tick(3_600) if is_late else run.signal(signal, signal)
+        drain_elsewhere(make_app, patient)
+    assert agrees_with_its_log(run).status == "running"
+    clock.tick(60)
     drain_elsewhere(make_app, patient)
 
-    assert (run.result(0), sorted(shop.log)) == (1, ["instead", "undo hang"])
+    assert run.result(0) == [*(["late", "late"] if is_late else ["quote", "approve"]), "rested"]
+    assert shop.log == ["undo quote"] * is_late
+
+
+def test_a_timeout_that_cancels_nothing_is_seen_again_in_a_replay(make_app, clock):
+    @workflow
+    async def remind(ctx):
+        answer = asyncio.create_task(ctx.await_for("answer"))
+        done, _ = await asyncio.wait([answer], timeout=60)
+        return [bool(done), await answer, await ctx.await_for("end")]
+
+    run = drained(make_app(), remind)
+    clock.tick(60)
+    for signal in ("other", "answer", "end"):
+        run.signal(signal, signal)
+        drain_elsewhere(make_app, remind)
+
+    assert run.result(0) == [False, "answer", "end"]
+
+
+def test_the_timers_of_a_checkpoint_stay_real_and_a_steps_timeout_around_a_call_is_refused(app, shop):
+    @step
+    async def impatient(ctx):
+        return await under_timeout(shop.abook(ctx, "a"))
+
+    @workflow
+    async def both(ctx):
+        await ctx.acheckpoint("nap", lambda: asyncio.sleep(0.001))
+        await impatient(ctx)
+
+    run = app.run(both)
+
+    assert "Give the called step itself a timeout=" in run.status().error.message
+    assert not shop.log and not any("timer" in str(event.data.get("name")) for event in run.events())
+
+
+def test_a_task_that_outlives_its_failed_scope_begins_nothing_more(app, shop):
+    @workflow
+    async def group(ctx):
+        slots = asyncio.Semaphore(2)
+
+        async def seat(name):
+            async with slots:
+                await shop.abook(ctx, name)
+
+        with suppress(StepFailed):
+            async with ctx.scope():
+                await asyncio.gather(*map(seat, ["a", "bad", *"cdefgh"]))
+        await shop.abook(ctx, "waitlist")
+
+    assert drained(app, group).status().status == "completed"
+    assert [each for each in shop.log if "undo" not in each and f"undo {each}" not in shop.log] == [
+        "waitlist"
+    ]
+
+
+def test_a_commit_leaves_out_the_open_scope_of_another_task(app, shop):
+    @workflow
+    async def group(ctx):
+        committed = asyncio.Event()
+
+        async def ana():
+            await shop.abook(ctx, "ana")
+            await shop.abook(ctx, "ana pays")
+            await ctx.acommit()
+            committed.set()
+
+        async def bo():
+            async with ctx.scope():
+                await shop.abook(ctx, "bo")
+                await committed.wait()
+                await shop.abook(ctx, "bad")
+
+        await asyncio.gather(ana(), bo())
+
+    assert agrees_with_its_log(drained(app, group)).status == "compensated"
+    assert [each for each in shop.log if "undo" in each] == ["undo bad", "undo bo"]
+
+
+def test_cancelling_a_task_undoes_the_child_that_it_awaits(make_app, shop):
+    child = workflow(lambda ctx: [shop.book(ctx, "seat"), ctx.wait_for("never")], name="child")
+
+    @workflow
+    async def parent(ctx):
+        task = asyncio.create_task(ctx.acall(child))
+        await ctx.await_for("stop")
+        task.cancel()
+        await asyncio.wait([task])
+        await shop.abook(ctx, "instead")
+        return await ctx.await_for("end")
+
+    run = drained(make_app(child), parent)
+    for signal in ("stop", "end"):
+        run.signal(signal, signal)
+        drain_elsewhere(make_app, parent, child)
+
+    assert (run.result(0), shop.log) == ("end", ["seat", "undo seat", "instead"])
+
+
+def test_tasks_that_are_cancelled_just_before_the_return_are_undone(make_app, shop):
+    def hold(ctx, what):
+        shop.book(ctx, what)
+        ctx.wait_for("never")
+
+    held, child = step(hold), workflow(hold, name="child")
+
+    @workflow
+    async def parent(ctx):
+        tasks = [asyncio.create_task(each) for each in (held.acall(ctx, "a"), ctx.acall(child, "b"))]
+        await ctx.await_for("stop")
+        for task in tasks:
+            task.cancel()
+
+    app = make_app(parent, child)
+    run = drained(app, parent)
+    run.signal("stop")
+    app.drain()
+
+    assert (run.status().status, sorted(shop.log)) == ("completed", ["a", "b", "undo a", "undo b"])
+
+
+def test_new_effects_before_a_finished_concurrent_call_escalate_before_they_happen(make_app, shop):
+    is_changed = []
+
+    @workflow
+    async def trip(ctx):
+        await asyncio.gather(shop.abook(ctx, "a"), shop.abook(ctx, "b"))
+        if is_changed:
+            ctx.checkpoint("new", lambda: shop.log.append("new"))
+        await shop.abook(ctx, "c")
+        await ctx.await_for("go")
+
+    run = drained(make_app(), trip)
+    is_changed.append(True)
+    run.signal("go")
+    drain_elsewhere(make_app, trip)
+
+    assert (run.status().status, sorted(shop.log)) == ("escalated", ["a", "b", "c"])
+
+
+def test_a_sync_function_may_run_one_event_loop_after_another(app, shop):
+    def loops(ctx):
+        async def ask(what):
+            return [await ctx.acheckpoint(what, lambda: what), await shop.abook(ctx, what)]
+
+        return [asyncio.run(ask(what)) for what in "ab"]
+
+    assert app.run(one_step(loops)).result() == [["a", "a"], ["b", "b"]]
+
+
+def test_a_step_with_a_background_task_leaves_the_only_slot_to_its_call(make_app, shop):
+    async def busy(ctx):
+        beat = asyncio.create_task(asyncio.sleep(3_600))
+        try:
+            return await shop.abook(ctx, "a")
+        finally:
+            beat.cancel()
+
+    assert make_app(queues=[Queue("default", concurrency=1)]).run(one_step(busy)).result() == "a"
 
 
 def test_a_scope_in_one_branch_leaves_the_other_branch_alone(app, shop):
@@ -224,12 +403,34 @@ def test_children_and_calls_can_be_gathered_together(make_app, shop):
     assert make_app(parent, child).run(parent).result() == ["a", "b", "c"]
 
 
-def test_a_call_that_is_not_awaited_is_an_error(app, shop):
-    @workflow
-    async def forgetful(ctx):
-        shop.abook(ctx, "flight").close()
+async def drops_a_wait(ctx, shop):
+    ctx.await_for("approve")
+    await shop.abook(ctx, "paid")
 
-    assert "was never awaited" in app.run(forgetful).status().error.message
+
+async def checks_a_wait(ctx, shop):
+    if ctx.await_for("approve"):
+        await shop.abook(ctx, "paid")
+
+
+async def keeps_a_call(ctx, shop):
+    _ = shop.abook(ctx, "paid")
+
+
+@pytest.mark.parametrize("body", [drops_a_wait, checks_a_wait, keeps_a_call])
+def test_a_call_that_is_not_awaited_is_an_error(app, shop, body):
+    run = app.run(workflow(lambda ctx: body(ctx, shop), name="forgetful"))
+
+    assert "was never awaited" in run.status().error.message and not shop.log
+
+
+def test_a_task_that_is_cancelled_before_it_begins_is_no_error(app, shop):
+    @workflow
+    async def hasty(ctx):
+        asyncio.create_task(shop.abook(ctx, "never")).cancel()
+        return await shop.abook(ctx, "a")
+
+    assert (app.run(hasty).result(), shop.log) == ("a", ["a"])
 
 
 def test_a_workflow_runs_on_the_callers_own_loop(app, shop):

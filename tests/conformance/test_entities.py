@@ -7,9 +7,18 @@ from types import SimpleNamespace
 import pytest
 from pydantic import BaseModel
 
-from orchestrator import Conflict, Entity, InvalidInput, RunFailed, workflow
+from orchestrator import (
+    Conflict,
+    DefinitionError,
+    Entity,
+    InvalidInput,
+    RunFailed,
+    StepFailed,
+    step,
+    workflow,
+)
 from tests.conformance.booking import Booking, drain_elsewhere
-from tests.helpers import agrees_with_its_log
+from tests.helpers import agrees_with_its_log, drained
 
 
 class Cart(BaseModel):
@@ -150,10 +159,10 @@ def test_a_workflow_calls_sends_and_reads_once_however_often_it_is_replayed(make
 def test_app_run_executes_the_calls_that_an_async_workflow_gathers(make_app, shop):
     @workflow
     async def visit(ctx):
-        carts = [ctx.entity(shop.cart, key) for key in ("ana", "ben", "ana")]
-        return sorted(await asyncio.gather(*(each.acall(shop.add, "x") for each in carts)))
+        carts = [ctx.entity(shop.cart, key) for key in ("ana", "ben", "ana", "ana", "ana")]
+        return await asyncio.gather(*(each.acall(shop.add, "x") for each in carts))
 
-    assert make_app(visit, entities=[shop.cart]).run(visit).result(0) == [1, 1, 2]
+    assert make_app(visit, entities=[shop.cart]).run(visit).result(0) == [1, 1, 2, 3, 4]
 
 
 @pytest.mark.parametrize(
@@ -165,6 +174,70 @@ def test_a_cycle_of_calls_fails_and_names_its_entities(app, shop, keys, cycle):
 
     assert cycle in run.status().error.message
     assert [(each.state, each.current) for each in app.entities()] == [(None, None)] * len(keys)
+
+
+def test_a_cancel_reaches_the_call_that_its_run_is_waiting_for(app, shop):
+    ana = app.entity(shop.cart, "ana")
+    held = ana.send(shop.add, "a?")
+    run = drained(app, workflow(lambda ctx: ctx.entity(shop.cart, "ana").call(shop.add, "b"), name="w"))
+    run.cancel()
+    held.signal("go")
+    app.drain()
+
+    assert (run.status().status, ana.state().items, shop.log) == ("cancelled", ["a?"], ["a?"])
+    assert app.verify().ok
+
+
+def test_cancelling_a_task_cancels_the_call_that_it_awaits(make_app, shop):
+    @workflow
+    async def visit(ctx):
+        task = asyncio.create_task(ctx.entity(shop.cart, "ana").acall(shop.add, "a?"))
+        await ctx.await_for("stop")
+        task.cancel()
+        await asyncio.wait([task])
+        return await ctx.await_for("end")
+
+    run = drained(make_app(entities=[shop.cart]), visit)
+    for signal in ("stop", "end"):
+        run.signal(signal, signal)
+        drain_elsewhere(make_app, visit, entities=[shop.cart])
+
+    assert (run.result(0), shop.log) == ("end", ["a?", "undo a?"])
+
+
+def test_a_detached_child_may_call_its_handlers_key_and_a_call_through_the_app_may_not(make_app):
+    log = Entity("log", state=list)
+    note = log.handler(lambda ctx, state, text: state.append(text), name="note")
+    later = workflow(lambda ctx: ctx.entity(log, "k").call(note, "later"), name="later")
+    direct = step(lambda ctx: app.entity(log, "k").call(note, "never"), name="direct")
+
+    @log.handler
+    def begin(ctx, state):
+        ctx.spawn(later, detach=True)
+        ctx.sleep(0)
+        try:
+            direct(ctx)
+        except StepFailed as failed:
+            state.append(failed.error.type)
+
+    app = make_app(later, entities=[log])
+    app.entity(log, "k").send(begin)
+    app.drain()
+
+    assert app.entity(log, "k").state() == ["Refused", "later"]
+
+
+def test_a_handler_can_neither_commit_nor_assign_to_its_state(app, shop):
+    def replace(ctx, state):
+        state = Cart(items=["lost"])
+        return state.items
+
+    run = app.entity(shop.cart, "ana").send(shop.cart.handler(lambda ctx, state: ctx.commit(), name="keep"))
+    app.drain()
+
+    assert "cannot commit" in run.status().error.message
+    with pytest.raises(DefinitionError, match="assigns to 'state'"):
+        shop.cart.handler(replace)
 
 
 def test_a_handler_knows_its_key_and_may_call_other_entities(app, shop):

@@ -7,7 +7,7 @@ from sqlalchemy.orm import Session
 
 from orchestrator import Debounce, InvalidInput, NotFound, workflow
 from tests.conformance.booking import Booking, drain_elsewhere
-from tests.helpers import agrees_with_its_log, drained, types
+from tests.helpers import agrees_with_its_log, drained, one_step, types
 
 
 @pytest.fixture
@@ -132,7 +132,7 @@ def test_a_published_value_is_the_latest_and_is_not_published_again_by_a_replay(
 def test_a_burst_gives_one_run_with_the_latest_input(app, clock):
     echo, runs = workflow(lambda ctx, text: text, name="echo"), []
     for text in "abc":
-        runs.append(app.start(echo, text, debounce=Debounce("doc", 10)))
+        runs.append(app.start(echo, text, labels={"text": text}, debounce=Debounce("doc", 10)))
         clock.tick(9)
         app.drain()
     other = app.start(echo, "other", debounce=Debounce("other doc", 10))
@@ -144,7 +144,8 @@ def test_a_burst_gives_one_run_with_the_latest_input(app, clock):
     app.drain()
 
     assert [run.result(0) for run in (runs[0], other, later)] == ["c", "other", "d"]
-    agrees_with_its_log(runs[0])
+    assert [each.id for each in app.runs(labels=agrees_with_its_log(runs[0]).labels)] == [runs[0].id]
+    assert runs[0].status().labels == {"text": "c"}
     assert app.verify().ok
 
 
@@ -168,6 +169,22 @@ def test_a_debounced_start_in_a_transaction_that_rolls_back_changes_nothing(app,
             session.commit() if is_kept else session.rollback()
 
     assert agrees_with_its_log(run).input == "kept"
+
+
+def test_a_steps_retry_does_not_repeat_its_debounced_start(app, clock):
+    echo, debounce = workflow(lambda ctx, text: text, name="echo"), Debounce("doc", 100)
+
+    def edit(ctx):
+        run = app.start(echo, "older", debounce=debounce)
+        return run.id if ctx.attempt > 1 else 1 / 0
+
+    editing = drained(app, one_step(edit))
+    newer = app.start(echo, "newer", debounce=debounce)
+    for _ in range(2):
+        clock.tick(60)
+        app.drain()
+
+    assert (editing.result(0), newer.result(0), app.verify().ok) == (newer.id, "newer", True)
 
 
 def test_a_debounced_start_takes_no_id(app):

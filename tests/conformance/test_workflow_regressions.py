@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 
 from orchestrator import Retry, StepFailed, step, workflow
 from tests.conformance.booking import Booking, drain_elsewhere
@@ -18,7 +19,7 @@ def test_a_publish_and_a_call_in_two_tasks_return_in_the_same_order_in_every_pas
 
         async def book():
             if len(passes) > 1:
-                await asyncio.sleep(0.1)
+                await asyncio.to_thread(time.sleep, 0.1)
             order.append(await shop.abook(ctx, "room"))
             has_booked.set()
 

@@ -1,6 +1,8 @@
 """Workflows as functions: calls of steps, their undo, scopes, commits, and passes that differ."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 from uuid import uuid4
 
@@ -20,8 +22,9 @@ from orchestrator import (
     workflow,
 )
 from orchestrator.rules import calls
+from orchestrator.worker.paused_passes import LONG_RECORD
 from tests.conformance.booking import ONCE, Booking, drain_elsewhere
-from tests.helpers import agrees_with_its_log, drained, eventually, statuses, types
+from tests.helpers import agrees_with_its_log, drained, eventually, one_step, statuses, types
 
 
 class Order(BaseModel):
@@ -414,6 +417,32 @@ def test_an_exception_that_leaves_a_scope_undoes_only_that_block(make_app, shop)
     assert agrees_with_its_log(run).status == "compensated"
 
 
+def test_a_scope_covers_the_calls_of_its_threads(app, shop):
+    @workflow
+    def trip(ctx):
+        with suppress(ValueError), ctx.scope(), ThreadPoolExecutor(1) as pool:
+            pool.submit(shop.book, ctx, "a").result()
+            raise ValueError
+
+    assert (app.run(trip).status().status, shop.log) == ("completed", ["a", "undo a"])
+
+
+def test_a_step_gives_up_its_middleware_however_many_calls_it_has_made(make_app, shop):
+    connection = threading.Lock()
+
+    @contextmanager
+    def pooled(ctx):
+        assert connection.acquire(timeout=30)
+        try:
+            yield
+        finally:
+            connection.release()
+
+    saga = one_step(lambda ctx: len([shop.book(ctx, "a") for _ in range(LONG_RECORD + 2)]), retry=ONCE)
+
+    assert make_app(middleware=[pooled]).run(saga).result() == LONG_RECORD + 2
+
+
 def test_a_commit_is_never_undone_and_lets_a_run_past_its_pivot_be_cancelled(app, shop):
     send = step(lambda ctx: None, name="send", pivot=True)
 
@@ -586,6 +615,19 @@ def test_an_argument_that_cannot_be_stored_fails_before_the_step_runs(app):
 
     assert "The argument 'value' of step 'keep'" in run.status().error.message
     assert not tries and "StepCalled" not in types(run)
+
+
+@pytest.mark.parametrize(
+    ("slip", "advice"),
+    [
+        (lambda ctx, book: ctx.sleep("5m"), "not '5m'"),
+        (lambda ctx, book: ctx.call(book, "a"), "Call it as book(ctx, ...)"),
+        (lambda ctx, book: ctx.select([book.start(ctx, "a")]), "ctx.select(*handles)"),
+        (lambda ctx, book: book.start(ctx, "a").result(), "Pass it to ctx.gather"),
+    ],
+)
+def test_a_slip_is_answered_with_what_to_write(app, shop, slip, advice):
+    assert advice in app.run(workflow(lambda ctx: slip(ctx, shop.book), name="w")).status().error.message
 
 
 def test_a_step_cannot_be_called_outside_a_run(shop):

@@ -12,6 +12,7 @@ from pydantic import BaseModel
 
 from orchestrator import Entity, Permanent, Saga, StepFailed, step, workflow
 from orchestrator.app.doctor import examine
+from orchestrator.testing import advance
 from tests.helpers import drained, write
 
 effects = []
@@ -371,6 +372,35 @@ def test_a_function_that_hangs_is_given_up_once(make_app, monkeypatch):
 
     assert (found.status, len(found.runs)) == ("warning", 2) and len(entered) <= 1
     assert "had not reached the end of its record" in found.detail
+
+
+@pytest.mark.parametrize("backend", ["sqlite"])
+def test_asyncio_timers_are_replayed_from_the_record(make_app):
+    async def timed(ctx):
+        await asyncio.sleep(3_600)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(3_600):
+                await ctx.await_for("paid")
+        await notify.acall(ctx)
+        await ctx.await_for("go")
+
+    async def changed(ctx):
+        await asyncio.sleep(3_600)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(3_600):
+                await ctx.await_for("paid")
+        await reserve.acall(ctx, "ink")  # here
+
+    app = make_app(shop(timed))
+    app.start("shop")
+    # The run is first in the sleep, then inside the timeout, and then past it.
+    for seconds in (1, 3_600, 3_600):
+        advance(app, seconds)
+        [found] = findings(app)
+        assert found.status == "ok" and "follows the records of 1 workflow" in found.detail
+
+    [found] = problems(make_app(shop(changed)))
+    assert effects == ["notify"] and marked_line(changed) in found.detail
 
 
 @pytest.mark.parametrize("backend", ["sqlite"])

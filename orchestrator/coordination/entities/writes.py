@@ -4,6 +4,7 @@ Each call is a run of a handler. The entity's stream lists the calls in the orde
 A run's end, the entity's new state and the next run's start usually share one commit.
 """
 
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -19,7 +20,7 @@ from orchestrator.queries import runs
 from orchestrator.queries.non_run_streams import Head
 from orchestrator.rules.entity_turns import GiveTurn, JoinQueue, is_due_to_queue
 from orchestrator.rules.graph import Graph
-from orchestrator.rules.run import StartRun
+from orchestrator.rules.run import CancelRun, StartRun
 from orchestrator.rules.state import OPEN_STATUSES, RunState
 from orchestrator.store import log
 from orchestrator.store.database import Busy
@@ -94,14 +95,25 @@ def advance(transaction: Transaction, entity: str, actor: str) -> None:
         transaction.registers.append(entity, ended, actor, quietly=True)
 
 
-def begin_to_await(
-    transaction: Transaction, own: str, target: str, run_id: str, actor: str, *, has_timeout: bool
-) -> None:
-    """Records that a handler of the entity `own` is about to wait for a call of `target`.
+def cancel_calls(transaction: Transaction, run_ids: list[str], reason: str, actor: str) -> None:
+    """Cancels those of these calls that can still be cancelled. Raises `Busy` if one of them is locked."""
+    transaction.flush()
+    statuses = runs.brief_statuses(transaction.connection, [RUN_PREFIX + each for each in run_ids])
+    for stream in (each for each, found in statuses.items() if found.status in OPEN_STATUSES):
+        with suppress(Refused):
+            transaction.execute(transaction.get(stream), CancelRun(reason), actor)
 
-    Raises `Refused` if that call could never begin, because `target` is itself waiting for `own`. Every
+
+def begin_to_await(
+    transaction: Transaction, caller: str, target: str, run_id: str, actor: str, *, has_timeout: bool
+) -> None:
+    """Records that the run `caller` is about to wait for a call of `target`, if that holds up an entity.
+
+    Raises `Refused` if that call could never begin, because `target` is itself waiting for that entity. Every
     entity on the way is locked, so two handlers cannot close a cycle at the same time.
     """
+    if (own := _entity_held_up_by(transaction, caller)) is None:
+        return
     queue, paths = queue_of(transaction.registers.lock_and_read(own)), [[own, target]]
     seen = {target}
     while paths:
@@ -120,6 +132,17 @@ def begin_to_await(
             "awaits": [*_open_calls(transaction, queue), (target, run_id)]
         }
         transaction.registers.append(own, EntityCallAwaited(**fields), actor, quietly=True)
+
+
+def _entity_held_up_by(transaction: Transaction, run_id: str) -> str | None:
+    """Returns the entity whose handler is this run, or waits for it through child runs, if there is one."""
+    state = transaction.get(RUN_PREFIX + run_id).state
+    while state.lineage is not None:
+        parent = transaction.get(RUN_PREFIX + state.lineage.parent).state
+        if (child := parent.children.get(state.id)) is None or (child.detached and not child.waiters):
+            return None
+        state = parent
+    return entity_of(state) if state.ended_us is None else None
 
 
 def _accept(transaction: Transaction, entity: str, run_id: str, actor: str) -> None:

@@ -19,6 +19,7 @@ from orchestrator.clock import steady
 from orchestrator.rules.checkpoints import CANCELLED_PREFIX, ORDER_PREFIX
 from orchestrator.rules.waits import BeginWait
 from orchestrator.scheduling.exchanges import Exchange, Reply
+from orchestrator.worker.asyncio_timers import TIMER_PREFIX, has_asyncio_timeout
 from orchestrator.worker.context import calling_task
 from orchestrator.worker.context.call_record import Call
 from orchestrator.worker.context.calling_task import CallOrigin
@@ -26,7 +27,7 @@ from orchestrator.worker.context.calls import StepCalls
 from orchestrator.worker.context.control_flow_exceptions import StoredDataMismatch, Suspended, misuse
 from orchestrator.worker.context.error_replay import CutShort
 from orchestrator.worker.paused_passes import MAX_PAUSE_S
-from orchestrator.worker.task_activity import OutcomeFuture, TaskActivity, has_asyncio_timeout
+from orchestrator.worker.task_activity import OutcomeFuture, TaskActivity
 
 T = TypeVar("T")
 
@@ -35,7 +36,9 @@ T = TypeVar("T")
 _QUIET_TURNS = 4
 _MAX_TURNS = 1_000
 # How long a replay waits for a task that is busy outside the engine to reach its next recorded call.
+# It waits less if the function may leave out all its remaining calls.
 _CATCH_UP_S = 10.0
+_OPTIONAL_CATCH_UP_S = 1.0
 # While some task is busy outside the engine, other workers' results are fetched at intervals in this range.
 _POLL_INTERVALS_S = 0.01, 0.5
 
@@ -63,8 +66,8 @@ class AsyncOutcomes:
         self._positions = {name: position for position, name in enumerate(self._record.outcomes)}
         self._serials = count()
         self._replies: deque[Reply] = deque()
-        # The waiters of called steps that are under an asyncio timeout.
-        self._timed: set[_Waiter] = set()
+        # A timer is found only when its task yields, so every recorded call must then yield as it first did.
+        self._has_timers = any(name.startswith(TIMER_PREFIX) for name in self._record.stored_calls)
         # How many deliveries and cancellations are in the stored order, and the names that it has.
         self._ordered = 0
         self._ordered_names = {each.value for key, each in self._record.answers.items() if _is_order(key)}
@@ -73,11 +76,20 @@ class AsyncOutcomes:
         self._first_new: tuple[Call, str] | None = None
         # How many `ctx` calls are running, as opposed to awaiting their outcomes.
         self._running = 0
-        self._is_watching = self._is_closed = False
+        self._is_watching = self._is_closed = self._has_given_up = False
         self._timer: asyncio.TimerHandle | None = None
         self._stalled_at: float | None = None
         self._poll_s = _POLL_INTERVALS_S[0]
         self._suspension.on_reply = self._on_reply
+
+    def use_running_loop(self) -> bool:
+        """Moves to the running event loop, unless the earlier one is still open. Returns whether it is there.
+
+        A sync function gets a new loop each time that it calls `asyncio.run`.
+        """
+        if (loop := asyncio.get_running_loop()) is not self._loop and self._loop.is_closed():
+            self._loop, self._is_watching, self._timer = loop, False, None
+        return loop is self._loop
 
     async def run(self, method: Callable[[], T], origin: CallOrigin) -> T:
         """Runs a blocking wait method of `ctx` on the event loop. It awaits where it would block."""
@@ -109,8 +121,8 @@ class AsyncOutcomes:
         has_outcome = call.kind == "checkpoint" or record.outcome_of(name) is not None
         if call.kind == "checkpoint" and self._is_closed:
             return
-        is_cancelled = CANCELLED_PREFIX + name in record.answers
-        if has_outcome and not (is_cancelled or self._is_concurrent(call) or name in self._ordered_names):
+        is_ordered = name in self._ordered_names or CANCELLED_PREFIX + name in record.answers
+        if has_outcome and not (is_ordered or self._has_timers or self._is_concurrent(call)):
             return
         waiter = _Waiter(OutcomeFuture(loop=self._loop), call, calling_task.caller().flow, steady())
         self._waiters[name] = waiter
@@ -125,7 +137,6 @@ class AsyncOutcomes:
             raise
         finally:
             self._waiters.pop(name, None)
-            self._timed.discard(waiter)
 
     async def close(self, *, has_returned: bool) -> None:
         """Ends the function's waits, and sends what it has left unsent if it has returned.
@@ -158,6 +169,8 @@ class AsyncOutcomes:
         activity = self._activity
         quiet_turns = quiet_turns + 1 if activity.steps == steps else 0
         is_alone = activity.tasks <= 1 and len(self._waiters) == 1 and not activity.unexplained
+        # A task that has just ended may have left a callback that cancels the other.
+        is_alone &= activity.is_awaiting_outcome or not activity.steps
         if not (is_alone or self._running or quiet_turns >= _QUIET_TURNS or turns >= _MAX_TURNS):
             self._loop.call_soon(self._look, activity.steps, quiet_turns, turns + 1)
             return
@@ -206,7 +219,7 @@ class AsyncOutcomes:
                 return self._deliver(waiter)
             if waiter and CANCELLED_PREFIX + name in answers:
                 return self._await_cancel(waiter)
-            if name not in self._cancelled:
+            if name not in self._cancelled and name not in self._record.skipped:
                 if self._may_catch_up():
                     return True
                 if unordered := next(filter(self._is_unordered, self._waiters.values()), None):
@@ -236,15 +249,15 @@ class AsyncOutcomes:
     def _may_catch_up(self) -> bool:
         """Returns whether a task may yet reach a recorded call, in which case this looks again shortly."""
         self._stalled_at = self._stalled_at or steady()
-        if steady() - self._stalled_at > _CATCH_UP_S or not (
-            self._has_work_in_flight() or self._activity.awaits_outside()
-        ):
+        limit_s = _CATCH_UP_S if self._record.expected else _OPTIONAL_CATCH_UP_S
+        self._has_given_up |= steady() - self._stalled_at > limit_s
+        if self._has_given_up or not (self._has_work_in_flight() or self._activity.awaits_outside()):
             return False
         self._set_timer(_POLL_INTERVALS_S[0])
         return True
 
     def _await_cancel(self, waiter: _Waiter) -> bool:
-        """Waits for the function to cancel a call again, as an asyncio timeout made an earlier pass do."""
+        """Waits for the function to cancel a call again, as something outside made an earlier pass do."""
         after_s = self._record.answers[CANCELLED_PREFIX + waiter.call.name].value
         if (left_s := waiter.began_at + after_s + 1 - steady()) > 0:
             self._set_timer(left_s)
@@ -286,12 +299,12 @@ class AsyncOutcomes:
         if not self._waiters:
             suspension.send()
             return
-        has_timeout = self._has_timeout()
+        self._refuse_timeouts()
         if state.fatal_error is not None:
             return
         # A step that only waits is suspended whatever its other tasks are doing, and does that again later.
         is_patient = state.is_workflow or any(suspension.open.values())
-        is_busy = self._has_work_in_flight() or (is_patient and (has_timeout or activity.awaits_outside()))
+        is_busy = self._has_work_in_flight() or (is_patient and activity.awaits_outside())
         wait, only = suspension.wait_for_outcomes(), next(iter(self._waiters))
         if len(self._waiters) == 1 and not is_busy:
             command = suspension.unsent.get(only)
@@ -311,24 +324,20 @@ class AsyncOutcomes:
         else:
             suspension.end_pass(wait)
 
-    def _has_timeout(self) -> bool:
-        """Returns whether an asyncio timeout covers a called step. Fails a new wait that relies on one."""
-        main, suspension = self._state.main_flow, self._suspension
-        covers_all = has_asyncio_timeout(main)
-        for name, command in suspension.unsent.items():
+    def _refuse_timeouts(self) -> None:
+        """Fails a new call or wait that relies on a timeout which is not durable, as a step's own is not."""
+        main = self._state.main_flow
+        covers_all = bool(self._suspension.unsent) and has_asyncio_timeout(main)
+        for name, command in self._suspension.unsent.items():
             waiter = self._waiters.get(name)
-            if waiter is None or not (
-                covers_all or (waiter.flow is not main and has_asyncio_timeout(waiter.flow))
-            ):
+            if type(command) is BeginWait and (command.seconds is not None or command.kind == "undo"):
                 continue
-            if type(command) is not BeginWait:
-                self._timed.add(waiter)
-            elif command.seconds is None and command.kind != "undo":
+            if waiter and (covers_all or (waiter.flow is not main and has_asyncio_timeout(waiter.flow))):
+                what = "wait" if type(command) is BeginWait else "called step"
                 self._state.fatal_error = misuse(
-                    f"An asyncio timeout cannot end the wait {name!r}, since the step does not run while it "
-                    "waits. Give the wait itself a timeout=."
+                    f"An asyncio timeout cannot end {waiter.call.describe()}, since the step does not run "
+                    f"while it waits. Give the {what} itself a timeout=, or use a workflow."
                 )
-        return bool(self._timed) or (covers_all and any(suspension.open.values()))
 
     def _expire(self, exchange: Exchange) -> None:
         self._state.services.config.paused.end(self._state.claim, exchange)

@@ -25,6 +25,7 @@ from orchestrator.scheduling.exchanges import RecordSize, Reply
 from orchestrator.worker.context import calling_task
 from orchestrator.worker.context.control_flow_exceptions import StoredDataMismatch, causes_of, misuse
 from orchestrator.worker.context.error_replay import CallErrors
+from orchestrator.worker.context.open_scopes import OpenScopes
 from orchestrator.worker.context.state import AttemptState
 
 _SHOWN_CHARS = 300
@@ -110,6 +111,8 @@ class CallRecord:
         self.last_stored: str | None = None
         # The stored calls that this pass must make, and has not made yet.
         self.expected: OrderedDict[str, RecordedCall] = OrderedDict()
+        # The stored calls that the function has learnt of in another way, and so may leave out.
+        self.skipped: set[str] = set()
         # The calls that were cancelled before they were sent, and so are in no record.
         self.withdrawn: set[str] = set()
         # The scopes that have been undone in this pass, by name, each with the error that left it.
@@ -118,6 +121,7 @@ class CallRecord:
         self.used: dict[str, object] = {}
         # The name of the step's latest call from its own task or thread, outside any handler or other call.
         self.last_begun = ""
+        self.scopes = OpenScopes()
         self._state = state
         self._step = state.claim.task.node.name
         self.errors = CallErrors(self._step, self.answers, state.services.config.redactor)
@@ -236,10 +240,11 @@ class CallRecord:
         """Lets this execution of the step skip the named `ctx` calls, which an earlier one stored."""
         for name in names:
             self.expected.pop(name, None)
+            self.skipped.add(name)
 
     def expects_finished_wait(self) -> bool:
         """Returns whether the step, as it runs again, has yet to reach a stored wait that has ended."""
-        return any(stored.outcome for stored in list(self.expected.values()))
+        return any(map(self.outcome_of, list(self.expected)))
 
     def to_forget(self, error: BaseException) -> list[str]:
         """Names the stored `ctx` calls and reads that a retry after `error` must not replay."""
@@ -310,7 +315,7 @@ class CallRecord:
         """
         for name in list(self.expected) if names is None else names:
             stored = self.expected.get(name)
-            if stored is not None and (stored.outcome or not only_waits):
+            if stored is not None and (not only_waits or self.outcome_of(name)):
                 self.fail_differs(f"{_describe_stored(name, stored)} next", instead)
 
     def _new_call(self, name: str, kind: str) -> Call:
@@ -359,7 +364,7 @@ class CallRecord:
 def _describe_stored(name: str, stored: RecordedCall) -> str:
     if type(call := stored.value) is CallState:
         return _describe_step_call(call.own.node.plan.name, call.arguments)
-    return f"the {stored.kind} {name!r}"
+    return f"the {'call' if stored.effect == 'request' else stored.kind} {name!r}"
 
 
 def _describe_step_call(step: str, arguments: Any) -> str:

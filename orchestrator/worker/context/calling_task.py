@@ -7,8 +7,9 @@ import sys
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import lru_cache
 from traceback import walk_tb
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple, TypeVar
 
 from orchestrator import current_attempt
@@ -110,12 +111,18 @@ def user_line() -> str:
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
 
 
-def is_result_awaited() -> bool:
-    """Returns whether the user's code has `await` directly before the call that it is making."""
-    if (frame := _user_frame()) is None:
-        return False
-    following = (each for each in dis.get_instructions(frame.f_code) if each.offset > frame.f_lasti)
-    return next(each.opname for each in following if each.opname != "CALL") == "GET_AWAITABLE"
+def use_of_result() -> str:
+    """Returns the name of the instruction with which the user's code uses the result of its current call."""
+    frame = _user_frame()
+    return "" if frame is None else _instruction_after_call(frame.f_code, frame.f_lasti)
+
+
+@lru_cache(maxsize=4_096)
+def _instruction_after_call(code: CodeType, offset: int) -> str:
+    names = [(each.offset <= offset, each.opname) for each in dis.get_instructions(code)]
+    # Python 3.11 may make the call in the instruction before `CALL`.
+    is_plain_call = [name for is_past, name in names if is_past][-1] in ("PRECALL", "CALL", "CALL_KW")
+    return next(name for is_past, name in names if not is_past and name != "CALL") if is_plain_call else ""
 
 
 def _user_frame() -> FrameType | None:

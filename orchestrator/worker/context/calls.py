@@ -31,6 +31,7 @@ from orchestrator.worker.context.call_record import Call, CallRecord
 from orchestrator.worker.context.control_flow_exceptions import Suspended, misuse, validating
 from orchestrator.worker.context.state import AttemptState
 from orchestrator.worker.context.suspension import Suspension
+from orchestrator.worker.context.unawaited_calls import UnawaitedCalls
 
 T = TypeVar("T")
 
@@ -55,6 +56,7 @@ class StepCalls:
         self.record = record
         self.names = CallNames(record)
         self.suspension = Suspension(state, record)
+        self.unawaited = UnawaitedCalls()
 
     @contextmanager
     def open(self, name: str, kind: str) -> Iterator[Call]:
@@ -130,15 +132,16 @@ class StepCalls:
                     self.require_not_cancelled()
                 yield request._replace(is_repeat=stored is not None, is_done=is_done)
 
-    async def run_shielded(self, work: Callable[[], Awaitable[T]]) -> T:
+    async def run_shielded(self, work: Callable[[], Awaitable[T]], *, always: bool = False) -> T:
         """Awaits `work`, and lets it finish even if it is cancelled because the step has begun to wait.
 
         A wait raises an exception, so an asyncio task group cancels the step's other tasks. If their work
-        were cut short, it would not be stored, and the step would repeat it after the wait.
+        were cut short, it would not be stored, and the step would repeat it after the wait. With `always`,
+        the work finishes whatever has cancelled it.
         """
         state = self.state
         return await calling_task.run_shielded(
-            work, state.in_flight, lambda: state.wait is not None and not state.cancelled
+            work, state.in_flight, lambda: (always or state.wait is not None) and not state.cancelled
         )
 
     def require_pass_active(self, name: str) -> None:
@@ -150,6 +153,7 @@ class StepCalls:
             raise self.state.fatal_error
         if self.state.wait is not None:
             raise Suspended
+        self.record.scopes.refuse_if_failed()
         self.require_no_transaction(name)
 
     def require_no_transaction(self, name: str) -> None:

@@ -38,6 +38,7 @@ class StepCheckpoints:
         self._async_outcomes = async_outcomes
         self._calls, self._state, self._record = calls, calls.state, calls.record
         self._config = calls.state.services.config
+        self._thread_turns: dict[asyncio.AbstractEventLoop, asyncio.Lock] = {}
 
     def stored_values(self) -> Mapping[str, Any]:
         """Returns the checkpoints as JSON. A compensation or a fallback gets those of its step."""
@@ -79,7 +80,7 @@ class StepCheckpoints:
                 # The code that cancelled this task in the earlier pass is about to cancel it again.
                 await asyncio.sleep(error.after_s + 1)
             raise
-        if not self._record.is_main_flow():
+        if self._is_in_side_task():
             await self._await_turn(name)
         return value
 
@@ -89,17 +90,16 @@ class StepCheckpoints:
         If the method stores a call or a read, it returns in the same order among concurrent calls and waits
         in every pass, as a checkpoint does.
         """
-        main, names = self._state.main_flow, list[str]()
-        is_on_own_loop = isinstance(main, asyncio.Task) and main.get_loop() is asyncio.get_running_loop()
-        if self._record.is_main_flow() or not is_on_own_loop:
-            return await self._calls.run_shielded(work)
+        names, is_workflow = list[str](), self._state.is_workflow
+        if not self._is_in_side_task():
+            return await self._run_in_thread(work) if is_workflow else await self._calls.run_shielded(work)
 
         async def noting_names() -> T:
             recorded_names.set(names)
             return await work()
 
         try:
-            value = await self._calls.run_shielded(noting_names)
+            value = await (self._run_in_thread if is_workflow else self._calls.run_shielded)(noting_names)
         except Exception:
             if names and self._state.fatal_error is None:
                 await self._await_turn(names[0])
@@ -107,6 +107,18 @@ class StepCheckpoints:
         if names:
             await self._await_turn(names[0])
         return value
+
+    async def _run_in_thread(self, work: Callable[[], Awaitable[T]]) -> T:
+        """Awaits a workflow's blocking methods one at a time, so that each pass numbers them in one order."""
+        async with self._thread_turns.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
+            # The thread cannot be stopped, and a scope must know of all that has begun in it.
+            return await self._calls.run_shielded(work, always=True)
+
+    def _is_in_side_task(self) -> bool:
+        """Returns whether the caller is another asyncio task than an async function's own, on its loop."""
+        main = self._state.main_flow
+        is_on_own_loop = isinstance(main, asyncio.Task) and main.get_loop() is asyncio.get_running_loop()
+        return is_on_own_loop and not self._record.is_main_flow()
 
     async def _await_turn(self, name: str) -> None:
         """Waits until it is the turn of a concurrent call, which has its outcome already, to return."""

@@ -15,10 +15,10 @@ from orchestrator.queries.run_status import RunStatus
 from orchestrator.rules.children import SpawnChild
 from orchestrator.rules.lanes import shorten
 from orchestrator.rules.state import ChildState
+from orchestrator.saga.called_step import CalledStep
 from orchestrator.saga.codec import ANY_JSON
 from orchestrator.saga.saga import Saga
 from orchestrator.store import log
-from orchestrator.worker.context import scopes
 from orchestrator.worker.context.call_record import Call
 from orchestrator.worker.context.calls import StepCalls
 from orchestrator.worker.context.control_flow_exceptions import (
@@ -52,6 +52,8 @@ class StepChildren:
         The name may be left out, and the saga and its input are then the first two arguments.
         """
         self._calls.require_effects_allowed("use ctx.spawn")
+        if isinstance(step := saga if isinstance(name, str) else name, CalledStep):
+            raise misuse(f"{step.name!r} is a step, and not a saga. Call it as {step.name}(ctx, ...).")
         if not isinstance(name, Saga):
             child = self._spawn(name, saga, input, after, detach=detach)
         elif saga is not None and input is not None:
@@ -60,7 +62,8 @@ class StepChildren:
             names, input = self._calls.names, saga if input is None else input
             with names.numbered(f"{shorten(name.name)}{names.handler_suffix()}") as numbered:
                 child = self._spawn(numbered, name, input, after, detach=detach)
-        scopes.add_child(self._record, child.id)
+        for scope in self._record.scopes.around_caller():
+            scope.children.append(child.id)
         return child
 
     def _spawn(

@@ -1,9 +1,10 @@
 """This module defines the object that a step receives as `ctx`. `protocol.py` documents it for users."""
 
+import asyncio
 import math
 import os
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from datetime import datetime
 from functools import partial
 from types import MappingProxyType
@@ -26,6 +27,7 @@ from orchestrator.saga.fact import Fact
 from orchestrator.saga.saga import Saga
 from orchestrator.saga.step import Step, name_of
 from orchestrator.scheduling.exchanges import RecordSize, Reply, reply_for
+from orchestrator.worker.asyncio_timers import DurableTimers
 from orchestrator.worker.context import calling_task, results
 from orchestrator.worker.context.async_outcomes import AsyncOutcomes
 from orchestrator.worker.context.call_record import CallRecord
@@ -71,6 +73,17 @@ class LazyPart(Generic[T]):
         return part
 
 
+def _must_be_awaited(
+    method: Callable[Concatenate["AttemptContext", P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate["AttemptContext", P], Coroutine[Any, Any, T]]:
+    """Makes a call of an async method fail its function if the call is not awaited."""
+
+    def checked(ctx: "AttemptContext", /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, T]:
+        return ctx._calls.unawaited.track(method(ctx, *args, **kwargs), f"ctx.{method.__name__}")
+
+    return checked
+
+
 def _awaitable_wait(
     method: Callable[Concatenate["AttemptContext", P], T],
 ) -> Callable[Concatenate["AttemptContext", P], Coroutine[Any, Any, T]]:
@@ -79,7 +92,8 @@ def _awaitable_wait(
     def counterpart(ctx: "AttemptContext", /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, T]:
         return ctx._awaited(partial(method, ctx, *args, **kwargs))
 
-    return counterpart
+    counterpart.__name__ = f"a{method.__name__}"
+    return _must_be_awaited(counterpart)
 
 
 class AttemptContext:
@@ -112,7 +126,9 @@ class AttemptContext:
 
     @LazyPart
     def _activity(self) -> TaskActivity:
-        return TaskActivity()
+        if not self._state.is_workflow:
+            return TaskActivity()
+        return TaskActivity(DurableTimers(self.asleep, lambda: self._record.current.outer is not None).update)
 
     @LazyPart
     def _async(self) -> AsyncOutcomes:
@@ -158,6 +174,8 @@ class AttemptContext:
         return self._await(wait, calling_task.user_line() if self._record.expected else "")
 
     async def _await(self, wait: Callable[[], T], line: str) -> T:
+        if not self._async.use_running_loop():
+            return wait()
         return await self._async.run(wait, calling_task.caller()._replace(line=line))
 
     # The run and the task
@@ -258,7 +276,7 @@ class AttemptContext:
     def changed(self, name: str) -> bool:
         return self._updates.changed(name)
 
-    def set_labels(self, **labels: str | float | datetime) -> None:
+    def set_labels(self, /, **labels: str | float | datetime) -> None:
         self._own_labels = {**self._own_labels, **self._updates.set_labels(labels)}
 
     def publish(self, name: str, value: Any) -> None:
@@ -271,15 +289,18 @@ class AttemptContext:
         self._updates.continue_as_new(input)
 
     def scope(self) -> Scope:
-        redactor = self._state.services.config.redactor
-        return Scope(self._calls, self._waits, self._awaited, partial(failure_of, redactor=redactor))
+        return self._scope(Exception, asyncio.CancelledError)
+
+    def _scope(self, *undone_by: type[BaseException]) -> Scope:
+        to_failure = partial(failure_of, redactor=self._state.services.config.redactor)
+        return Scope(self._calls, self._waits, self._awaited, to_failure, undone_by)
 
     def entity(self, entity: Entity[Any] | str, key: Key) -> EntityInRun[Any]:
         return EntityInRun(self._calls, self._waits, self._coordination.requester, self._awaited, entity, key)
 
-    aset_labels = awaitable(set_labels)
-    apublish = awaitable(publish)
-    acommit = awaitable(commit)
+    aset_labels = _must_be_awaited(awaitable(set_labels))
+    apublish = _must_be_awaited(awaitable(publish))
+    acommit = _must_be_awaited(awaitable(commit))
 
     def progress(self, done: float, total: float | None = None) -> None:
         for number in (done, 0 if total is None else total):
@@ -369,14 +390,17 @@ class AttemptContext:
         self._waits.refuse_concurrent_wait(name.name if isinstance(name, Saga) else name)
         return self.gather([self.spawn(name, saga, input)], timeout)[0]
 
-    aspawn = awaitable(spawn)
+    aspawn = _must_be_awaited(awaitable(spawn))
     agather = _awaitable_wait(gather)
     afirst = _awaitable_wait(first)
 
+    @_must_be_awaited
     async def acall(
         self, name: str | Saga, saga: Any = None, input: Any = None, timeout: Duration | None = None
     ) -> Any:
-        return (await self.agather([await self.aspawn(name, saga, input)], timeout))[0]
+        # If the task is cancelled, a workflow's child is undone like a called step.
+        async with self._scope(asyncio.CancelledError) if self._state.is_workflow else nullcontext():
+            return (await self.agather([await self.aspawn(name, saga, input)], timeout))[0]
 
     # Facts, markers and decisions
 

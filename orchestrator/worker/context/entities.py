@@ -1,12 +1,14 @@
 """This module implements `ctx.entity`, and gives an entity's handler the state that it may change."""
 
+import asyncio
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from orchestrator.async_wrappers import awaitable
 from orchestrator.clock import now_us
+from orchestrator.coordination import owned_resources
 from orchestrator.coordination.entities import queries, writes
 from orchestrator.coordination.facts.rules import Origin
 from orchestrator.coordination.requester import AnswerCodec
@@ -14,13 +16,14 @@ from orchestrator.durations import Duration, seconds
 from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import Refused
 from orchestrator.events.envelope import RUN_PREFIX
-from orchestrator.events.types import Source
+from orchestrator.events.types import Owned, Source
 from orchestrator.limits import check_name
 from orchestrator.queries import non_run_streams, runs
 from orchestrator.queries.run_status import run_failed, step_named
 from orchestrator.rules.lanes import shorten
 from orchestrator.rules.run import StartRun
-from orchestrator.rules.seeds_and_hashes import same_value
+from orchestrator.rules.seeds_and_hashes import digest, same_value
+from orchestrator.saga import codec_metadata
 from orchestrator.saga.compiler import EntityState
 from orchestrator.saga.entity import Entity, check_entity_key
 from orchestrator.saga.function_types import NO_INPUT, Fields, In, Out
@@ -47,7 +50,8 @@ _AS_IT_IS = AnswerCodec[Any](lambda value: value, lambda stored: stored)
 class EntityInRun(Generic[S]):
     """An `EntityInRun` is what `ctx.entity` returns. It has the methods of `EntityHandle`.
 
-    Each call is made once, however often the function runs. It is not undone if the function's run is.
+    Each call is made once, however often the function runs. If its caller is undone, a call that it was
+    waiting for is cancelled. A call that has completed is final.
     """
 
     def __init__(
@@ -77,22 +81,33 @@ class EntityInRun(Generic[S]):
         timeout: Duration | None = None,
     ) -> Out:
         """Calls a handler, waits for it, and returns its result. Raises `RunFailed` if the handler fails."""
-        run_id = self._start(handler, input, id, None, timeout, waits=True)
+        run_id = self._start(handler, input, id, None, timeout, True)
         result: Out = self._result(handler, run_id, timeout)
         return result
 
-    async def acall(
+    def acall(
         self,
         handler: Workflow[In, Out] | str,
         input: In | Fields = NO_INPUT,
         *,
         id: str | None = None,
         timeout: Duration | None = None,
-    ) -> Out:
-        """The async counterpart of `call`."""
-        run_id = await awaitable(self._start)(handler, input, id, None, timeout, waits=True)
-        result: Out = await self._awaited(partial(self._result, handler, run_id, timeout))
-        return result
+    ) -> Coroutine[Any, Any, Out]:
+        """The async counterpart of `call`. Cancelling its task cancels the call, unless that has an `id`."""
+
+        async def call() -> Out:
+            started, start = list[str](), partial(self._start, handler, input, id, None, timeout, True)
+            try:
+                await awaitable(lambda: started.append(start()))()
+                result: Out = await self._awaited(partial(self._result, handler, started[0], timeout))
+            except asyncio.CancelledError:
+                state = self._calls.state
+                if started and id is None and not (state.wait or state.fatal_error or state.cancelled):
+                    await awaitable(self._cancel)(started[0])
+                raise
+            return result
+
+        return self._calls.unawaited.track(call(), "an entity")
 
     def send(
         self,
@@ -103,7 +118,7 @@ class EntityInRun(Generic[S]):
         delay: Duration | None = None,
     ) -> "Run[Out]":
         """Queues a call of a handler, after `delay` if that is given, and returns its `Run` at once."""
-        run: Run[Out] = self._config.run_handle(self._start(handler, input, id, delay, None, waits=False))
+        run: Run[Out] = self._config.run_handle(self._start(handler, input, id, delay, None, False))
         return run
 
     def state(self) -> S:
@@ -134,7 +149,6 @@ class EntityInRun(Generic[S]):
         id: str | None,
         delay: Duration | None,
         timeout: Duration | None,
-        *,
         waits: bool,
     ) -> str:
         config, claim = self._config, self._calls.state.claim
@@ -157,21 +171,32 @@ class EntityInRun(Generic[S]):
 
         def job(transaction: Transaction, origin: Origin) -> str | Refused:
             transaction.load([RUN_PREFIX + run_id], lock=False)
-            root = transaction.get(transaction.get(claim.stream).root).state
-            if waits and root.ended_us is None and (own := writes.entity_of(root)) is not None:
-                try:
+            try:
+                if waits:
+                    caller, has_timeout = claim.state.id, timeout is not None
                     writes.begin_to_await(
-                        transaction, own, self._stream, run_id, origin.actor, has_timeout=timeout is not None
+                        transaction, caller, self._stream, run_id, origin.actor, has_timeout=has_timeout
                     )
-                except Refused as cycle:
-                    return unretryable(cycle)
+            except Refused as cycle:
+                return unretryable(cycle)
             writes.start_call(transaction, run_id, program.graph, command, origin.actor)
+            # Other callers may be waiting for a call that has an id.
+            if waits and id is None:
+                owned_resources.take(transaction, origin, Owned(kind="entity call", id=run_id))
             return run_id
 
         verb, suffix = "call" if waits else "send", self._calls.names.handler_suffix()
+        if not self._calls.record.is_main_flow():
+            # Concurrent calls may come in any order.
+            suffix = f" {digest(id, codec_metadata.only_set(stored))[:12]}{suffix}"
         stem = f"{verb} {shorten(saga)} of {shorten(self.key)}{suffix}"
         started: str = self._requester.request(stem, job, _AS_IT_IS, asked=[id, stored])
         return started
+
+    def _cancel(self, run_id: str) -> None:
+        reason = f"Run {self._calls.state.claim.state.id!r}, which made this call, no longer waits for it."
+        actor = self._calls.state.services.worker_name
+        self._calls.commit(lambda transaction: writes.cancel_calls(transaction, [run_id], reason, actor))
 
     def _result(self, handler: object, run_id: str, timeout: Duration | None) -> Any:
         name = self._calls.names.for_wait(f"result of {shorten(run_id)}")

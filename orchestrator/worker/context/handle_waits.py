@@ -48,6 +48,8 @@ class HandleWaits:
     ) -> Selected:
         """Waits for the first of some signals and handles to end, and says which that was."""
         handles = [each for each in sources if not isinstance(each, str)]
+        if any(isinstance(each, Iterable) and not isinstance(each, Child) for each in handles):
+            raise misuse("select takes each source as an argument of its own. Write ctx.select(*handles).")
         with validating():
             signals = [
                 *dict.fromkeys(

@@ -248,7 +248,8 @@ class Context(Protocol[Input, Deps]):
     def commit(self) -> None:
         """Makes final the calls and child runs that have completed.
 
-        A later failure or cancel undoes only what follows. A compensation, fallback or hook cannot commit.
+        A later failure or cancel undoes only what follows, and what is in another asyncio task's open scope.
+        A compensation, a fallback, a hook and an entity's handler cannot commit.
         """
 
     def scope(self) -> "Scope":

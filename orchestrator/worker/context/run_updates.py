@@ -46,7 +46,12 @@ class RunUpdates:
         state = self._state
         if state.claim.task.purpose != "forward" or state.claim.task.role != "do":
             raise misuse("Only a workflow or a step can commit, and not a compensation, fallback or hook.")
-        self._store("commit", None, CommitWork)
+        if state.program.workflow is not None and state.program.workflow.state is not None:
+            raise misuse("An entity's handler cannot commit, since its state changes only if it completes.")
+        blocks = self._record.scopes.beside_caller()
+        calls = [name for each in blocks for name in each.calls]
+        children = [child for each in blocks for child in each.children]
+        self._store("commit", None, partial(CommitWork, calls=calls, children=children))
 
     def continue_as_new(self, input: Any) -> NoReturn:
         state, workflow = self._state, self._state.program.workflow

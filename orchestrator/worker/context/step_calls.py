@@ -1,6 +1,5 @@
 """This module implements a function's calls of steps: it starts each, and returns or raises its outcome."""
 
-import asyncio
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
@@ -17,7 +16,7 @@ from orchestrator.rules.lanes import shorten
 from orchestrator.saga import called_step
 from orchestrator.saga.called_step import ROUTING_OPTIONS, CalledStep
 from orchestrator.saga.called_step_lookup import AnyStep
-from orchestrator.worker.context import calling_task, scopes
+from orchestrator.worker.context import calling_task
 from orchestrator.worker.context.async_outcomes import AsyncOutcomes
 from orchestrator.worker.context.call_record import Call
 from orchestrator.worker.context.calling_task import CallOrigin
@@ -44,16 +43,17 @@ class StepCaller:
         # The handles that `start` has returned, by name, and those that no wait has reported on.
         self.handles: dict[str, called_step.Call[Any]] = {}
         self.unobserved: dict[str, called_step.Call[Any]] = {}
-        # The names of the steps whose calls were made to be awaited, and have not been.
-        self._unawaited: dict[object, str] = {}
 
     def call(self, step: AnyStep, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Calls a step and returns its result. On the event loop, an async step gives an awaitable."""
         if current_task() is not None:
             if step._is_async:
                 return self.acall(step, args, kwargs)
-            if calling_task.is_result_awaited():
+            if calling_task.use_of_result() == "GET_AWAITABLE":
                 raise misuse(f"Step {step.name!r} is not async. Write `await {step.name}.acall(ctx, ...)`.")
+        return self._call_blocking(step, args, kwargs)
+
+    def _call_blocking(self, step: AnyStep, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         call = self._begin(step, args, kwargs, is_checked_later=False)
         self._calls.suspension.outcome(call.name)
         return self.result_of(step, call.name)
@@ -61,15 +61,13 @@ class StepCaller:
     def acall(
         self, step: CalledStep[..., T], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Coroutine[Any, Any, T]:
-        self._unawaited[token := object()] = step.name
-        return self._acall(
-            step, args, kwargs, token, calling_task.user_line() if self._record.expected else ""
-        )
+        line = calling_task.user_line() if self._record.expected else ""
+        return self._calls.unawaited.track(self._acall(step, args, kwargs, line), f"step {step.name!r}")
 
     def start(
         self, step: CalledStep[..., T], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> called_step.Call[T]:
-        is_on_loop = current_task() is not None
+        is_on_loop = current_task() is not None and self._async_outcomes().use_running_loop()
         call = self._begin(step, args, kwargs, is_checked_later=is_on_loop)
         if call.stored is None and not is_on_loop:
             self._calls.suspension.send()
@@ -99,7 +97,6 @@ class StepCaller:
 
     def finish(self) -> None:
         """Waits for the started calls that the function never waited for, so that no failure is lost."""
-        self._refuse_unawaited()
         for name, handle in list(self.unobserved.items()):
             self._calls.suspension.outcome(name)
             self._raise_if_failed(handle)
@@ -109,31 +106,21 @@ class StepCaller:
         for name, handle in list(self.unobserved.items()):
             await self._async_outcomes().outcome(Call(self._record, name=name, kind="step"))
             self._raise_if_failed(handle)
-        # A task that the function has only just created has not begun its call yet.
-        if self._unawaited:
-            await asyncio.sleep(0)
-        self._refuse_unawaited()
 
     def _raise_if_failed(self, handle: called_step.Call[Any]) -> None:
         # A call that a scope has undone has not failed.
         if isinstance(self._record.outcomes[handle.name].value, Failure):
             self.result_of(handle._step, handle.name)
 
-    def _refuse_unawaited(self) -> None:
-        for step in self._unawaited.values():
-            raise misuse(
-                f"A call of step {step!r} was never awaited, so the step has not run. Put `await` before it."
-            )
-
     async def _acall(
         self,
         step: CalledStep[..., T],
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
-        token: object,
         line: str,
     ) -> T:
-        del self._unawaited[token]
+        if not self._async_outcomes().use_running_loop():
+            return self._call_blocking(step, args, kwargs)  # type: ignore[no-any-return]
         if line:
             flow, handling, _ = calling_task.caller()
             with calling_task.on_behalf_of(CallOrigin(flow, handling, line)):
@@ -179,7 +166,8 @@ class StepCaller:
                     compared = CallArguments(arguments, earlier, partial(parameters.are_same, given))
                     record.check_arguments(call, compared, must_match=must_match)
         record.errors.on_named_call()
-        scopes.add_call(record, name)
+        for scope in record.scopes.around_caller():
+            scope.calls.append(name)
         return call
 
     def _queue(self, call: Call, step: AnyStep, arguments: dict[str, Any], *, is_checked_later: bool) -> None:

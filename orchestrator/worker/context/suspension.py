@@ -124,17 +124,16 @@ class Suspension:
     def may_stay_alive(self, wait: BeginWait) -> bool:
         """Returns whether the function should stay where it is during this wait, if it is able to."""
         state = self._state
-        if (
-            wait.kind == "sleep"
-            and (wait.seconds or 0) > MAX_PAUSE_S
-            and len(self._record.used) < LONG_RECORD
-        ):
+        is_long = len(self._record.used) >= LONG_RECORD
+        if wait.kind == "sleep" and (wait.seconds or 0) > MAX_PAUSE_S and not is_long:
+            return False
+        if state.is_workflow:
+            return True
+        # Middleware may hold what other steps need too, such as a connection from a small pool.
+        if state.services.config.middleware:
             return False
         # A step may hold a lock or a connection that a wait should release, so replay it if that is quick.
-        if state.is_workflow or len(self._record.used) >= LONG_RECORD:
-            return True
-        # Middleware may hold what the called steps need too, such as a connection from a small pool.
-        return wait.kind == "outcomes" and any(self.open.values()) and not state.services.config.middleware
+        return is_long or (wait.kind == "outcomes" and any(self.open.values()))
 
     def end_pass(self, wait: BeginWait) -> None:
         """Makes the pass end in this wait. The worker records the wait once the function has exited."""

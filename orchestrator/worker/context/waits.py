@@ -76,7 +76,7 @@ class StepWaits:
 
     def sleep(self, name: str | Duration | None, duration: Duration | None) -> None:
         """Waits for a duration. The first argument is the sleep's name, unless it is the only one."""
-        if duration is None and not isinstance(name, str):
+        if duration is None:
             name, duration = None, name
         self.wait(self._sleep_name(name), "sleep", duration)
 

@@ -1,0 +1,124 @@
+"""This module finds the asyncio timers that a task depends on, and makes those of a workflow durable.
+
+Such a timer is an `asyncio.sleep`, an `asyncio.timeout`, or the timeout of `asyncio.wait` or `wait_for`.
+asyncio keeps no list of a task's timers, so they are found among the objects that its coroutines refer to.
+"""
+
+import asyncio
+import gc
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import suppress
+from itertools import count, pairwise
+from types import CellType, CoroutineType, MethodType
+from typing import Any, NamedTuple
+
+from orchestrator.worker.task_activity import TrackedCoroutine, await_chain
+
+# The name of the sleep that stands for a timer is this and a number. This is a stored format.
+TIMER_PREFIX = "asyncio timer "
+
+
+class _Timer(NamedTuple):
+    """A `_Timer` is an entered `asyncio.Timeout` or a timer's handle, with the coroutine that holds it."""
+
+    source: Any
+    holder: "CoroutineType[Any, Any, Any]"
+    # The engine's own code has set it.
+    is_internal: bool
+
+    @property
+    def is_running(self) -> bool:
+        if type(self.source) is asyncio.Timeout:
+            return self.source.when() is not None and not self.source.expired()
+        return not self.source.cancelled()
+
+
+def has_asyncio_timeout(task: object) -> bool:
+    """Returns whether a suspended task is inside `asyncio.timeout`, or in an asyncio wait with a timeout."""
+    timers = _timers_of(task.get_coro()) if isinstance(task, asyncio.Task) else ()
+    return any(each.is_running and each.holder.cr_code is not asyncio.sleep.__code__ for each in timers)
+
+
+class DurableTimers:
+    """`DurableTimers` replaces each asyncio timer of one pass of a workflow with a recorded sleep.
+
+    The timer then survives a restart, and fires at the same point in every pass. `sleep` waits under a name.
+    `is_in_checkpoint` tells whether the running code is a checkpoint's, whose timers stay as they are.
+    """
+
+    def __init__(
+        self, sleep: Callable[[str, float], Awaitable[None]], is_in_checkpoint: Callable[[], bool]
+    ) -> None:
+        self._sleep, self._is_in_checkpoint = sleep, is_in_checkpoint
+        self._numbers = count(1)
+        # For each coroutine, by the id of each replaced timer: that timer, and the task that sleeps for it.
+        self._replaced: dict[TrackedCoroutine, dict[int, tuple[object, asyncio.Task[None]]]] = {}
+
+    def update(self, coroutine: TrackedCoroutine, awaited: Any) -> bool:
+        """Replaces the new timers of a coroutine that has just yielded or ended, and ends those it has left.
+
+        Returns whether the future that the coroutine awaits is one that a replaced timer will complete.
+        """
+        before, now, is_explained = self._replaced.pop(coroutine, {}), {}, False
+        for timer in _timers_of(coroutine):
+            key = id(timer.source)
+            # A replaced timer is running again if it has fired, or if the workflow has rescheduled it.
+            is_new = timer.is_running and not (key in before and before[key][1].done())
+            if is_new and not (timer.is_internal or self._is_in_checkpoint()):
+                now[key] = timer.source, self._replace(timer, awaited)
+            elif key in before:
+                now[key] = before.pop(key)
+            is_explained |= key in now and type(timer.source) is not asyncio.Timeout
+        for _, task in before.values():
+            task.cancel()
+        if now:
+            self._replaced[coroutine] = now
+        return is_explained
+
+    def _replace(self, timer: _Timer, awaited: Any) -> "asyncio.Task[None]":
+        loop, source = asyncio.get_running_loop(), timer.source
+        name, seconds = f"{TIMER_PREFIX}{next(self._numbers)}", round(source.when() - loop.time(), 3)
+        if is_timeout := type(source) is asyncio.Timeout:
+            source.reschedule(None)
+        else:
+            source.cancel()
+        # This is a parameter of `asyncio.sleep`.
+        result = timer.holder.cr_frame.f_locals.get("result") if timer.holder.cr_frame else None
+
+        async def sleep_and_fire() -> None:
+            await self._sleep(name, seconds)
+            if is_timeout:
+                # The block may just have been left.
+                with suppress(RuntimeError):
+                    source.reschedule(loop.time())
+            elif not awaited.done():
+                awaited.set_result(result)
+
+        return loop.create_task(sleep_and_fire())
+
+
+def _timers_of(coroutine: object) -> Iterator[_Timer]:
+    """Yields the timers of a suspended coroutine and of those that it awaits, from the outermost inwards."""
+    is_internal = False
+    for each in await_chain(coroutine):
+        module = str(each.cr_frame.f_globals.get("__name__")) if each.cr_frame else ""
+        if module != "asyncio.tasks":
+            is_internal = module.startswith("orchestrator.")
+            if is_internal:
+                continue
+        held = gc.get_referents(each)
+        yield from (_Timer(timeout, each, is_internal) for timeout in _entered_timeouts(held))
+        if module == "asyncio.tasks":
+            held += gc.get_referents(*(one for one in held if type(one) is CellType))
+            # Other event loops have handles of their own type.
+            handles = (one for one in held if hasattr(type(one), "when") and hasattr(type(one), "cancel"))
+            yield from (_Timer(handle, each, is_internal) for handle in handles)
+
+
+def _entered_timeouts(held: list[Any]) -> Iterator[asyncio.Timeout]:
+    """Yields the timeouts that a coroutine has entered, given the objects that the coroutine refers to."""
+    # `async with` keeps the bound `__aexit__`, or from Python 3.14 on the function and then its object.
+    for each, following in pairwise([*held, None]):
+        function, owner = (each.__func__, each.__self__) if type(each) is MethodType else (each, following)
+        if function is asyncio.Timeout.__aexit__ and type(owner) is asyncio.Timeout:
+            yield owner
