@@ -119,10 +119,11 @@ def use_of_result() -> str:
 
 @lru_cache(maxsize=4_096)
 def _instruction_after_call(code: CodeType, offset: int) -> str:
-    names = [(each.offset <= offset, each.opname) for each in dis.get_instructions(code)]
+    instructions = list(dis.get_instructions(code))
+    index = sum(each.offset <= offset for each in instructions) - 1
     # Python 3.11 may make the call in the instruction before `CALL`.
-    is_plain_call = [name for is_past, name in names if is_past][-1] in ("PRECALL", "CALL", "CALL_KW")
-    return next(name for is_past, name in names if not is_past and name != "CALL") if is_plain_call else ""
+    index += instructions[index].opname == "PRECALL"
+    return instructions[index + 1].opname if instructions[index].opname in ("CALL", "CALL_KW") else ""
 
 
 def _user_frame() -> FrameType | None:
