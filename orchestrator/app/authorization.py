@@ -258,6 +258,7 @@ class Access:
         last, kinds = entity_operations.parse_id(after, "after"), [entity]
         if entity is not None:
             self.check_entity(entity)
+            entity_operations.require_kind(self.app, entity)
         elif self.caller.restriction is not None and not prefix:
             # Entities are listed in the order of their streams, in which a colon follows the name.
             kinds = [*sorted(self.readable_entities(), key="{}:".format)]

@@ -5,16 +5,17 @@ None of these functions checks permissions. `app.authorization` does that.
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
 from orchestrator.app.orchestrator import Orchestrator
 from orchestrator.app.run import Run
 from orchestrator.coordination.entities import queries
 from orchestrator.coordination.entities.queries import EntityStatus
-from orchestrator.errors import InvalidInput, short_repr
+from orchestrator.errors import InvalidInput, NotFound, did_you_mean, short_repr
 from orchestrator.events.envelope import Event
 from orchestrator.history.search import EventFilter
-from orchestrator.queries import entity_calls, non_run_streams
+from orchestrator.queries import entity_calls, entity_kinds, non_run_streams
 from orchestrator.queries.entity_calls import EntityCall
 from orchestrator.queries.run_status import ErrorInfo, RunStatus, step_named
 from orchestrator.queries.saga_plans import Plans
@@ -23,6 +24,9 @@ from orchestrator.saga import codec_metadata
 from orchestrator.saga.compiler import Program
 from orchestrator.saga.entity import Entity, check_entity_key, check_entity_name
 from orchestrator.store.connection import Connection
+
+# The nearest name to a misspelt one is sought among at most this many of the database's kinds of entity.
+_MAX_KINDS_COMPARED = 200
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,9 +53,11 @@ class CallOutcome:
     error: ErrorInfo | None
 
 
-def stream_of(entity: str, key: str) -> str:
-    """Checks an entity's name and key, and returns the name of its stream."""
-    return queries.stream_of(check_entity_name(entity), check_entity_key(key))
+def known_stream(app: Orchestrator, entity: str, key: str) -> str:
+    """Checks an entity's name and key, and that its kind is known. Returns the name of its stream."""
+    stream = queries.stream_of(check_entity_name(entity), check_entity_key(key))
+    require_kind(app, entity)
+    return stream
 
 
 def id_of(status: EntityStatus) -> str:
@@ -83,6 +89,24 @@ def require_known(app: Orchestrator, entity: str) -> None:
     app._runtime.registry.entity(entity)
 
 
+def require_kind(app: Orchestrator, entity: str) -> None:
+    """Raises `NotFound` unless the application or the database knows this kind of entity.
+
+    The error may name another kind, so first refuse a caller who may not read them all.
+    """
+    declared = [each.name for each in app._runtime.registry.entities()]
+    if check_entity_name(entity) in declared:
+        return
+    if app._runtime.read(lambda connection, _: entity_kinds.is_stored(connection, entity)):
+        return
+    stored = app._runtime.read(
+        lambda connection, _: [*islice(entity_kinds.names(connection), _MAX_KINDS_COMPARED)]
+    )
+    in_code = ", and this application has none" if declared else ""
+    hint = did_you_mean(entity, [*declared, *stored])
+    raise NotFound(f"The database has no call of an entity named {entity!r}{in_code}.{hint}")
+
+
 def with_first_state(app: Orchestrator, status: EntityStatus) -> EntityStatus:
     """Fills in the state of an entity that no call has changed, if the application has the entity's code."""
     known = (each for each in app._runtime.registry.entities() if each.name == status.entity)
@@ -93,7 +117,7 @@ def with_first_state(app: Orchestrator, status: EntityStatus) -> EntityStatus:
 
 def details(app: Orchestrator, entity: str, key: str, limit: int) -> EntityDetails:
     """Returns an entity's status, with up to `limit` of its queued calls and as many of its earlier calls."""
-    stream = stream_of(entity, key)
+    stream = known_stream(app, entity, key)
 
     def read(connection: Connection, _: Plans) -> EntityDetails:
         head = non_run_streams.head(connection, stream)
@@ -112,7 +136,7 @@ def details(app: Orchestrator, entity: str, key: str, limit: int) -> EntityDetai
 
 def calls(app: Orchestrator, entity: str, key: str, before: int | None, limit: int) -> list[EntityCall]:
     """Returns a page of the calls that an entity accepted before the version `before`, newest first."""
-    stream = stream_of(entity, key)
+    stream = known_stream(app, entity, key)
     return app._runtime.read(
         lambda connection, _: entity_calls.before_version(connection, stream, before, limit)
     )
@@ -120,7 +144,7 @@ def calls(app: Orchestrator, entity: str, key: str, before: int | None, limit: i
 
 def events(app: Orchestrator, entity: str, key: str, after: int, page: int = 1_000) -> Iterator[Event]:
     """Yields an entity's events after the version `after`, and reads up to `page` of them at a time."""
-    stream = stream_of(entity, key)
+    stream = known_stream(app, entity, key)
     while records := app._runtime.log_reader.page(stream, after, page):
         after = records[-1].version
         yield from EventFilter().events(records)

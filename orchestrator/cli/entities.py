@@ -67,6 +67,8 @@ def entities(
 
     last = entity_operations.parse_id(after, "--after")
     with open_database(db) as app:
+        if entity is not None:
+            entity_operations.require_kind(app, entity)
         page = app.entities(entity, prefix=prefix, after=last, limit=limit)
     show(page, _render_entities, as_json)
     terminal.hint_next_page(page, limit, as_json, entity_operations.id_of)

@@ -78,6 +78,9 @@ def test_an_entity_is_called_read_and_listed_under_any_key(cli, shop):
         shown = cli(*arguments).out
         assert "eu/[red]a:b" in shown and "\x1b" not in shown
     assert json.loads(cli("entities", "--after", f"cart:{key}", "--json").out) == []
+    for arguments in ("entities", "crat"), ("entity", "get", "crat", key), ("entity", "events", "crat", key):
+        misspelt = cli(*arguments)
+        assert (misspelt.code, misspelt.out) == (2, "") and "Did you mean 'cart'?" in misspelt.err
 
 
 def test_a_burst_of_starts_gives_one_run(cli, shop, app):

@@ -104,7 +104,26 @@ def test_a_bad_request_names_its_cause_and_queues_nothing(http, serve, make_app,
     problem(http.get("/entities", params={"after": "ana"}), 422, "invalid_input", "cart:ana")
     without_code = serve(make_app())
     problem(without_code.send_json(calls, handler="add", input="x"), 404, "not_found", "no entity")
-    assert (without_code.read("/entities/cart/ana")["state"], app.runs()) == (None, [])
+    assert app.runs() == []
+
+
+def test_a_kind_of_entity_that_nothing_knows_is_not_found(http, serve, make_app, app, holder):
+    without_code = serve(make_app())
+    problem(without_code.get("/entities/cart/ana"), 404, "not_found", "no call of an entity named 'cart'")
+    for entity, key in ("cart", "a"), ("cart", "b"), ("SECRET/safe", "c"):
+        app.entity(entity, key).send("hold")
+    app.entity("cart2", "d").send("hold", delay=3600)
+
+    for client in (http, without_code):
+        for path in ("/crat/a", "/crat/a/calls", "/crat/a/events", "?entity=crat"):
+            problem(client.get(f"/entities{path}"), 404, "not_found", "Did you mean 'cart'?")
+        assert "Did you mean 'SECRET/safe'?" in client.tool("read_entity", entity="SECRET/saf", key="c")[1]
+    for known in ("cart/never-called", "cart2/d"):
+        assert without_code.read(f"/entities/{known}")["version"] == 0
+    ana = holder("ana", *EVERY_SCOPE, sagas=["cart.add", "cart.hold"])
+    for path in ("/SECRET%2Fsaf/c", "/SECRET%2Fsaf/c/calls", "/SECRET%2Fsaf/c/events", "?entity=SECRET/saf"):
+        assert "safe" not in problem(ana.get(f"/entities{path}"), 403, "forbidden")["detail"]
+    assert "safe" not in ana.tool("read_entity", entity="SECRET/saf", key="c")[1]
 
 
 @both
@@ -131,11 +150,11 @@ def test_a_published_value_is_read_or_waited_for(http, app):
 
 def test_a_burst_of_starts_gives_one_run_and_labels_may_be_numbers(http):
     burst = {"key": "ana", "period": "1h", "max_wait": 7200}
-    first = http.do("/runs", saga="quote", input=1, debounce=burst, labels={"size": 3.0, "rate": 0.5})
-    second = tool(http, "start_run", saga="quote", input=2, debounce_key="ana", debounce_period=3600)
+    first = tool(http, "start_run", saga="quote", input=1, debounce_key="ana", debounce_period=3600)
+    second = http.do("/runs", saga="quote", input=2, debounce=burst, labels={"size": 3.0, "rate": 0.5})
     other = http.do("/runs", saga="quote", input=3, debounce=burst | {"key": 7})
 
-    assert first["id"] == second["run_id"] != other["id"]
+    assert first["run_id"] == second["id"] != other["id"]
     [found] = http.read("/runs", label="size=3")
     assert (found["input"], found["labels"]) == (2, {"size": "3", "rate": "0.5"})
     assert len(http.read("/events", type="BurstStarted")) == 2

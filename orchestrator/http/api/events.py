@@ -107,7 +107,7 @@ def list_entity_events(
     With `Accept: text/event-stream`, the response is an endless stream whose ids are versions.
     """
     return _stream_events(
-        call, entity_operations.stream_of(entity, key), criteria, after, limit, last_event_id
+        call, entity_operations.known_stream(call.app, entity, key), criteria, after, limit, last_event_id
     )
 
 
