@@ -171,6 +171,28 @@ def test_a_function_that_stays_alive_through_its_waits_sees_the_new_time(app, is
     assert run.result(0) == [1, 5]
 
 
+def test_asyncio_timers_follow_and_do_not_fire_early(app):
+    nap = step(lambda ctx, hours: ctx.sleep(hours * HOUR), name="nap")
+
+    @workflow
+    async def patient(ctx):
+        began, ends = ctx.now(), []
+        await asyncio.sleep(HOUR)
+        for hours in (1, 5):
+            with suppress(TimeoutError):
+                async with asyncio.timeout(2 * HOUR):
+                    await nap.acall(ctx, hours)
+            ends.append(round((ctx.now() - began) / timedelta(hours=1)))
+        return ends
+
+    run = app.start(patient)
+    advance(app, 3.9 * HOUR)
+    assert run.status().status == "running"
+    advance(app, 0.2 * HOUR)
+
+    assert run.result(0) == [2, 4]
+
+
 def test_debounces_and_delayed_calls_of_entities_follow(app):
     saga, counter = workflow(lambda ctx, text: text, name="index"), Entity("counter", state=dict)
     add = counter.handler(lambda ctx, state: state.update(n=state.get("n", 0) + 1), name="add")

@@ -7,7 +7,17 @@ from datetime import timedelta
 
 import pytest
 
-from orchestrator import Entity, InvalidInput, Orchestrator, Retry, Saga, StepFailed, step, workflow
+from orchestrator import (
+    Entity,
+    InvalidInput,
+    Orchestrator,
+    Permanent,
+    Retry,
+    Saga,
+    StepFailed,
+    step,
+    workflow,
+)
 from orchestrator.testing import aprove, prove
 from tests.testing.fake_services import World, faults_in, scenario_in
 
@@ -132,6 +142,97 @@ def test_a_sound_workflow_passes_and_a_leaking_call_is_found(shape):
     assert {"completed", "cancelled"} <= proof.outcomes.keys()
     assert "went another way" not in str(proof)
     assert "step 'leak'" in faults_in(message)[-1].lower()
+
+
+async def with_gather(ctx, branches):
+    await asyncio.gather(*branches)
+
+
+async def with_a_task_group(ctx, branches):
+    async with asyncio.TaskGroup() as group:
+        for each in branches:
+            group.create_task(each)
+
+
+async def with_a_scope(ctx, branches):
+    with suppress(StepFailed):
+        async with ctx.scope():
+            await asyncio.gather(*branches)
+
+
+@pytest.mark.parametrize("run_all", [with_gather, with_a_task_group, with_a_scope])
+def test_branches_that_race_with_a_failure_cause_no_false_alarm(run_all):
+    shop = Shop()
+
+    @step
+    def seat(ctx, number):
+        if number == 0:
+            raise Permanent("taken")
+
+    seat.compensate(lambda ctx, _: None)
+
+    async def book(ctx, number):
+        await seat.acall(ctx, number)
+        await shop.hold.acall(ctx, number)
+
+    @workflow
+    async def order(ctx):
+        await run_all(ctx, [book(ctx, number) for number in range(2)])
+
+    assert "ran both ways" in str(shop.prove(order, budget=5))
+    # With this fault, the sound branch gets further before the function learns of the failure.
+    assert shop.prove(order, replay="order: last seat, dies hold").scenarios == 1
+
+
+def test_a_repeated_effect_is_still_found_among_branches():
+    shop, sent = Shop(), []
+
+    async def book(ctx, name):
+        sent.append(name)
+        await shop.hold.acall(ctx, name)
+
+    @workflow
+    async def order(ctx):
+        await asyncio.gather(book(ctx, "a"), book(ctx, "b"))
+
+    with pytest.raises(AssertionError, match="`sent` is 2 when resumed in place"):
+        prove(order, budget=1)
+
+
+async def in_a_timeout(ctx, waiting):
+    async with asyncio.timeout(MONTH.total_seconds()):
+        await waiting
+
+
+async def in_wait_for(ctx, waiting):
+    await asyncio.wait_for(waiting, MONTH.total_seconds())
+
+
+async def in_wait(ctx, waiting):
+    done, _ = await asyncio.wait([asyncio.ensure_future(waiting)], timeout=MONTH.total_seconds())
+    if not done:
+        raise TimeoutError
+
+
+@pytest.mark.parametrize("limit", [in_a_timeout, in_wait_for, in_wait])
+def test_asyncio_timers_use_simulated_time_and_the_branch_after_one_gets_faults(limit):
+    def order_with(fallback):
+        async def order(ctx):
+            await asyncio.sleep(MONTH.total_seconds())
+            try:
+                await limit(ctx, ctx.await_for("paid"))
+            except TimeoutError:
+                await fallback.acall(ctx, "a")
+
+        return workflow(order)
+
+    shop = Shop("a")
+
+    assert "completed" in shop.prove(order_with(shop.hold), budget=8).outcomes
+    assert (shop.statuses[0].ended_at - shop.statuses[0].created_at + timedelta(hours=1)).days == 60
+    assert scenario_in(shop.failure(order_with(shop.leak))) == "order: keeps-failing-after leak"
+    paid = shop.prove(order_with(shop.hold), signals={"paid": True}, check=lambda _: not shop.held, budget=1)
+    assert paid.outcomes == {"completed": 1}
 
 
 def test_each_call_and_its_undo_gets_every_fault():
@@ -365,11 +466,12 @@ def test_the_calls_of_entities_that_a_workflow_awaits_at_once_all_get_faults():
 
     @workflow
     async def caller(ctx):
-        await asyncio.gather(*(ctx.entity(cart, "ana").acall(add, each) for each in "abc"))
+        calls = (ctx.entity(cart, "ana").acall(add, each) for each in "abc")
+        await asyncio.gather(*calls, return_exceptions=True)
 
     for number in (1, 2, 3):
         proof = shop.prove(caller, replay=f"caller: keeps-failing-after cart.add({number})/hold", **options)
-        assert (proof.outcomes, shop.statuses[-1]) == ({"compensated": 1}, 2)
+        assert (proof.outcomes, shop.statuses[-1]) == ({"completed": 1}, 2)
 
 
 def test_a_handler_that_sends_to_itself_for_ever_is_cut_short():

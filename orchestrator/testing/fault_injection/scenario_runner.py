@@ -60,12 +60,13 @@ _TaskKey = tuple[str, int]
 class _HeldTask(NamedTuple):
     """A `_HeldTask` is a task that the test's simulated worker has claimed, with the fault that it gets.
 
-    `execution` runs the task's function. It is None for a task that an external program would execute.
+    `execution` runs the task's function. It is None until the task begins, and for a task that an external
+    program would execute.
     """
 
     claimed: ClaimedTask
     site: FaultSite | None
-    execution: Execution | None
+    execution: Execution | None = None
     fault: FaultKind | None = None
     holds_claim: bool = True
 
@@ -215,8 +216,12 @@ class ScenarioRunner:
         self._sandbox.database.write(partial(heartbeats.renew_leases, renewals=[renewal], now_us=now_us))
 
     def _begin(self, held: _HeldTask) -> None:
-        claimed, site, execution = held[:3]
-        held = held._replace(fault=(fault := self.injector.fault_at(site) if site else None))
+        claimed, site = held.claimed, held.site
+        # A replay reads its record here, as a paused function does. If it read the record at its claim, it
+        # would miss the outcomes that have come since, and concurrent branches could end in another order.
+        execution = self._execution(claimed, site) if claimed.task.action.code else None
+        fault = self.injector.fault_at(site) if site else None
+        held = held._replace(execution=execution, fault=fault)
         if fault in ("late", "late-fails"):
             if claimed.task.role == "do":
                 self._cancel(self.runs.undone_with(claimed.state.id), "an injected fault")
@@ -361,9 +366,7 @@ class ScenarioRunner:
         for claimed in result.claimed:
             if self.runs.round_of(claimed) > self._max_rounds and self._cut_short(claimed):
                 continue
-            site = self.injector.site_of(claimed)
-            execution = self._execution(claimed, site) if claimed.task.action.code else None
-            self._ready.append(_HeldTask(claimed, site, execution))
+            self._ready.append(_HeldTask(claimed, self.injector.site_of(claimed)))
         if self._reports:
             self._poll()
 
