@@ -6,7 +6,7 @@ that write, or that call a checkpoint's or a transaction's function. No task is 
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from copy import copy
 from dataclasses import replace
 from typing import Any, NamedTuple, NoReturn, TypeVar
@@ -27,7 +27,7 @@ from orchestrator.worker.context import calling_task
 from orchestrator.worker.context.call_record import CallRecord
 from orchestrator.worker.context.calls import StepCalls
 from orchestrator.worker.context.context import AttemptContext
-from orchestrator.worker.context.control_flow_exceptions import Suspended
+from orchestrator.worker.context.control_flow_exceptions import StoredDataMismatch, Suspended
 from orchestrator.worker.context.state import AttemptState
 from orchestrator.worker.event_loop import EventLoop, Loop
 from orchestrator.worker.middleware_and_lifespan import Middleware
@@ -102,7 +102,10 @@ class DryAttempt(RunningAttempt):
         if not has_ended:
             return Verdict(has_timed_out=True)
         if record.expected:
-            return Verdict(obstacle="it has to wait, or to have an effect, before it has repeated its record")
+            return Verdict(
+                obstacle="it has to wait, or to have an effect, before it has repeated its record, "
+                f"which has {record.next_expected()}"
+            )
         return Verdict()
 
     def _middleware(self) -> Sequence[Middleware]:
@@ -141,6 +144,12 @@ class _DryRecord(CallRecord):
         line = line or calling_task.user_line()
         self.difference = self.difference or Difference(recorded, instead, line)
         super().fail_differs(recorded, instead, line)
+
+    def next_expected(self) -> str:
+        """Describes the first recorded call that the function has not repeated."""
+        with suppress(StoredDataMismatch):
+            self.check_all_repeated("waits", "")
+        return self.difference.recorded if self.difference else "more calls"
 
 
 class _DryCalls(StepCalls):

@@ -391,6 +391,9 @@ def test_asyncio_timers_are_replayed_from_the_record(make_app):
                 await ctx.await_for("paid")
         await reserve.acall(ctx, "ink")  # here
 
+    async def untimed(ctx):
+        await ctx.await_for("paid")
+
     app = make_app(shop(timed))
     app.start("shop")
     # The run is first in the sleep, then inside the timeout, and then past it.
@@ -401,6 +404,8 @@ def test_asyncio_timers_are_replayed_from_the_record(make_app):
 
     [found] = problems(make_app(shop(changed)))
     assert effects == ["notify"] and marked_line(changed) in found.detail
+    [found] = problems(make_app(shop(untimed)))
+    assert "the sleep 'asyncio timer 1' next" in found.detail
 
 
 @pytest.mark.parametrize("backend", ["sqlite"])
