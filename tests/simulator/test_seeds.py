@@ -134,7 +134,9 @@ def digests(seeds):
 def test_a_seed_gives_the_same_log_in_any_process_and_after_any_other_seed():
     # Siblings in a queue with a policy tie for their place, which is where a set's order would show.
     tying = (seed for seed in count(2) if {"children", "queue limits"} <= {*generate(seed)["features"]})
-    seeds = [*range(2), *islice(tying, 4)]
+    # asyncio keeps its tasks in sets too.
+    racing = (seed for seed in count(2) if {"async", "branches"} <= {*generate(seed)["features"]})
+    seeds = [*dict.fromkeys([*range(2), *islice(tying, 4), *islice(racing, 3)])]
     program = f"from {__name__} import digests; print(sorted(digests({seeds[::-1]}).items()))"
     other_hashes = os.environ | {"PYTHONHASHSEED": "2" if os.environ.get("PYTHONHASHSEED") == "1" else "1"}
 

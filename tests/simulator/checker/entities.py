@@ -29,9 +29,9 @@ def handlers_run_one_at_a_time(history, expect):
                     began,
                 )
             if run.start.delay and not run.undo.pos < event.pos:
-                expect(
-                    event.at >= run.start.at + micros(run.start.delay), "a delayed call waits its time", event
-                )
+                due = first(run.of_kind["TaskDue"])
+                is_due = due.pos < event.pos and due.at >= run.start.at + micros(run.start.delay)
+                expect(is_due, "a delayed call waits its time", event)
             elif not run.start.delay:
                 expect(event.commit is run.start.commit, "a call is queued as it is accepted", run.start)
         calls = [each for each in history.calls("call entity") if each.key == key and each.outcome == "ok"]

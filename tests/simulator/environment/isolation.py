@@ -42,6 +42,7 @@ _LAYERS = tuple(
         "history",
         "maintenance",
         "queries",
+        "read_timeouts",
         "scheduling",
         "store",
         "thread_pool",
