@@ -82,8 +82,9 @@ class DurableTimers:
             source.reschedule(None)
         else:
             source.cancel()
-        # This is a parameter of `asyncio.sleep`.
-        result = timer.holder.cr_frame.f_locals.get("result") if timer.holder.cr_frame else None
+        # These are parameters of `asyncio.sleep` and `asyncio.wait`. They give the duration exactly.
+        given = timer.holder.cr_frame.f_locals if timer.holder.cr_frame and not is_timeout else {}
+        result, seconds = given.get("result"), given.get("delay", given.get("timeout", seconds))
 
         async def sleep_and_fire() -> None:
             await self._sleep(name, seconds)
@@ -94,7 +95,11 @@ class DurableTimers:
             elif not awaited.done():
                 awaited.set_result(result)
 
-        return loop.create_task(sleep_and_fire())
+        task = loop.create_task(sleep_and_fire())
+        if not is_timeout:
+            # If the pass ends first, nothing else would ever wake the task that awaits the timer.
+            task.add_done_callback(lambda _: awaited.cancel())
+        return task
 
 
 def _timers_of(coroutine: object) -> Iterator[_Timer]:

@@ -1,6 +1,7 @@
 """Async workflows: asyncio's own ways of running things at once, which give the same answers on each pass."""
 
 import asyncio
+import threading
 from contextlib import suppress
 
 import pytest
@@ -337,6 +338,47 @@ def test_tasks_that_are_cancelled_just_before_the_return_are_undone(make_app, sh
     app.drain()
 
     assert (run.status().status, sorted(shop.log)) == ("completed", ["a", "b", "undo a", "undo b"])
+
+
+@pytest.mark.parametrize("turns", [1, 3, 8])
+def test_a_cancel_that_races_the_start_of_children_is_the_same_in_every_pass(make_app, turns):
+    child = workflow(lambda ctx: ctx.wait_for("never"), name="child")
+
+    @workflow
+    async def parent(ctx):
+        tasks = [asyncio.create_task(ctx.acall(child)) for _ in range(3)]
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+        await ctx.await_for("go")
+
+    app = make_app(parent, child)
+    run = drained(app, parent)
+    run.signal("go")
+    drain_elsewhere(make_app, parent, child)
+
+    assert run.status().status == "completed"
+    assert [each.status for each in app.runs(parent=run.id)] == ["compensated"] * 3
+
+
+def test_a_side_task_in_a_sleep_ends_with_its_pass(app):
+    ended = threading.Event()
+
+    async def nap():
+        try:
+            await asyncio.sleep(3_600)
+        finally:
+            ended.set()
+
+    @workflow
+    async def patient(ctx):
+        await asyncio.wait([asyncio.create_task(nap())])
+
+    [wait] = [each for each in drained(app, patient).events() if each.type == "WaitStarted"]
+
+    assert wait.data["seconds"] == 3_600 and ended.wait(30)
 
 
 def test_new_effects_before_a_finished_concurrent_call_escalate_before_they_happen(make_app, shop):

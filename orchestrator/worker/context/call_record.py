@@ -90,7 +90,8 @@ class Call:
         whether a rerun must make the call too, and a hash of its arguments.
         """
         *position, own = [each.finished_inner for each in self.outwards()][:0:-1]
-        required = not self.is_unordered and (self.is_main or self.is_wait)
+        # A function may return before a side task that it has cancelled gets as far as undoing its scope.
+        required = not self.is_unordered and (self.is_main or (self.is_wait and self.kind != "undo"))
         return CallTrace(self.answers, [*position, own + 1], required, self.arguments_digest)
 
 

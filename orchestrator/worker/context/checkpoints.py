@@ -110,9 +110,14 @@ class StepCheckpoints:
 
     async def _run_in_thread(self, work: Callable[[], Awaitable[T]]) -> T:
         """Awaits a workflow's blocking methods one at a time, so that each pass numbers them in one order."""
-        async with self._thread_turns.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
-            # The thread cannot be stopped, and a scope must know of all that has begun in it.
-            return await self._calls.run_shielded(work, always=True)
+
+        async def in_turn() -> T:
+            async with self._thread_turns.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
+                return await work()
+
+        # A cancel stops neither the thread nor the wait for it. Otherwise the speed of the threads would
+        # decide which methods run, and a replay could differ.
+        return await self._calls.run_shielded(in_turn, always=True)
 
     def _is_in_side_task(self) -> bool:
         """Returns whether the caller is another asyncio task than an async function's own, on its loop."""

@@ -194,6 +194,8 @@ class EntityInRun(Generic[S]):
         return started
 
     def _cancel(self, run_id: str) -> None:
+        # This read gives the cancel a name, by which it returns in the same order in every pass.
+        self._calls.answer(f"end of {shorten(run_id)}", lambda: True)
         reason = f"Run {self._calls.state.claim.state.id!r}, which made this call, no longer waits for it."
         actor = self._calls.state.services.worker_name
         self._calls.commit(lambda transaction: writes.cancel_calls(transaction, [run_id], reason, actor))
