@@ -153,7 +153,11 @@ class Code:
         except GreenletExit:
             raise
         except BaseException as error:
-            named = (name for kind, name in _OUTCOMES if isinstance(error, kind))
+            # A task group wraps what ends a pass, as it does any error.
+            cause = error
+            while isinstance(cause, BaseExceptionGroup):
+                cause = cause.exceptions[0]
+            named = (name for kind, name in _OUTCOMES if isinstance(cause, kind))
             execution.outcome, execution.error = next(named, f"unforeseen {error!r}"), type(error).__name__
             raise
         finally:
