@@ -286,7 +286,7 @@ def calls_forgotten_in_sleep():
     return patch.dict(handler_registry.EVOLVE, {WaitEnded: end})
 
 
-@breaks("rule 25", 35)
+@breaks("rule 25", 413)
 def order_not_stored():
     """An async function is given the outcomes of its calls in whatever order a pass finds them."""
     return patch.object(AsyncOutcomes, "_store_order", lambda *_: None)
