@@ -6,7 +6,9 @@ a rollback leaves nothing uncommitted in the cache.
 """
 
 from collections.abc import Collection, Iterable
+from contextlib import nullcontext
 
+from orchestrator import garbage_collection
 from orchestrator.engine.cache import ProcessCache
 from orchestrator.engine.run_stream import Stream, apply_record
 from orchestrator.events.decoding import Unreadable
@@ -19,6 +21,7 @@ from orchestrator.store.statement_builders import PROVISIONAL_ORIGIN
 
 # A stream above this size is always locked first. A wrong assumption would mean replaying it.
 _MAX_ASSUMED_BYTES = 256 * 1024
+_MANY_EVENTS = 5_000
 
 
 class UnreadableRelative(Unreadable):
@@ -227,7 +230,7 @@ class LoadedRuns:
 
     def _read(self, known_versions: dict[str, int], lock: bool) -> list[Stream]:
         """Reads and applies the events after the known versions. Returns the child runs of unknown roots."""
-        streams, cache = self.streams, self.cache
+        streams = self.streams
         roots = {self._root_of(stream_id) for stream_id in known_versions} if lock else ()
         # The read of a stream in doubt begins one event earlier, to see whether that event is still stored.
         in_doubt = {each for each, version in known_versions.items() if version and streams[each].is_in_doubt}
@@ -237,21 +240,8 @@ class LoadedRuns:
         records = list(map(Record._make, rows))
         if in_doubt and (lost := self._drop_if_lost(in_doubt, records)):
             return self._read(known_versions | dict.fromkeys(lost, 0), lock)
-        graph_of = cache.plans.lookup_with_connection(self.connection)
-        for record in records:
-            if record.version <= known_versions[record.stream]:
-                continue
-            if record.stream in cache.unreadable_trees:
-                self._mark_unreadable(record.stream, Unreadable(cache.unreadable_trees[record.stream]))
-            elif record.stream not in self._read_errors:
-                try:
-                    if (stream := streams.get(record.stream)) is None and record.version > 1:
-                        # The read has begun where the run last continued as new.
-                        first = log.of_stream(self.connection, record.stream, limit=1)[0]
-                        stream = apply_record(graph_of, None, first)
-                    streams[record.stream] = apply_record(graph_of, stream, record)
-                except Unreadable as error:
-                    self._mark_unreadable(record.stream, error)
+        with garbage_collection.paused() if len(records) > _MANY_EVENTS else nullcontext():
+            self._apply_new(records, known_versions)
         self._locked_roots.update(locked)
         self.refresh_clock()
         children = []
@@ -270,6 +260,23 @@ class LoadedRuns:
             if stream.size_bytes > _MAX_ASSUMED_BYTES:
                 self.connection.is_optimistic = False
         return children
+
+    def _apply_new(self, records: list[Record], known_versions: dict[str, int]) -> None:
+        graph_of = self.cache.plans.lookup_with_connection(self.connection)
+        for record in records:
+            if record.version <= known_versions[record.stream]:
+                continue
+            if record.stream in self.cache.unreadable_trees:
+                self._mark_unreadable(record.stream, Unreadable(self.cache.unreadable_trees[record.stream]))
+            elif record.stream not in self._read_errors:
+                try:
+                    if (stream := self.streams.get(record.stream)) is None and record.version > 1:
+                        # The read has begun where the run last continued as new.
+                        first = log.of_stream(self.connection, record.stream, limit=1)[0]
+                        stream = apply_record(graph_of, None, first)
+                    self.streams[record.stream] = apply_record(graph_of, stream, record)
+                except Unreadable as error:
+                    self._mark_unreadable(record.stream, error)
 
     def _drop_if_lost(self, stream_ids: set[str], records: list[Record]) -> list[str]:
         """Forgets those of the streams whose latest event is not among `records`, and returns their ids."""

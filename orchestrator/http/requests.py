@@ -1,7 +1,6 @@
 """This module receives from the client: it reads request bodies within limits, and notices disconnects."""
 
 import asyncio
-import gc
 import re
 from codecs import BOM_UTF8
 from collections.abc import AsyncIterator, Awaitable
@@ -12,6 +11,7 @@ from pydantic_core import from_json
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive
 
+from orchestrator import garbage_collection
 from orchestrator.http.error_responses import HttpError
 from orchestrator.limits import MAX_DEPTH
 
@@ -106,13 +106,8 @@ def _parse_large(text: bytes) -> Any:
             "Send such a value as text, or store it elsewhere and pass a reference.",
         )
     # The parser holds the GIL. Garbage collection would take three quarters of that time, and free nothing.
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
+    with garbage_collection.paused():
         return _parse(text, is_whole=True)
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _has_too_many_containers(text: bytes) -> bool:

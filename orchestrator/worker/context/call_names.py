@@ -17,7 +17,7 @@ from orchestrator.rules.lanes import shorten
 from orchestrator.rules.seeds_and_hashes import digest
 from orchestrator.saga import codec_metadata
 from orchestrator.worker.context import calling_task, format_1_checkpoints
-from orchestrator.worker.context.call_record import CallRecord
+from orchestrator.worker.context.call_record import Call, CallRecord
 from orchestrator.worker.context.function_identity import task_digest
 
 # The suffix of a stem for a call in a `finally` block that an exception is passing through.
@@ -158,6 +158,19 @@ class CallNames:
             stem = f"{stem} {arguments_digest[:12]}"
         with self.numbered(stem, arguments_digest=arguments_digest, suffix=suffix) as name:
             yield name, not suffix, arguments_digest
+
+    def repeat_in_sequence(self, stem: str, kind: str, arguments: Any) -> Call | None:
+        """Replays a call in the usual case, or returns None. This is a quick `numbered_by_arguments`.
+
+        In that case the function's own code makes a stored call that never failed, with the same arguments.
+        """
+        record, origin = self._record, calling_task.caller()
+        name = self._counter.peek(stem)
+        if (stored := record.expected.get(name)) is None or not record.is_plain(origin, name):
+            return None
+        if (stored.kind, stored.asked) != (kind, digest(codec_metadata.only_set(arguments))):
+            return None
+        return record.repeat(self._counter.take(stem), stored)
 
     def _scoped(self, stem: str) -> str:
         """Returns the prefix of a generated name, extended by the name of any enclosing checkpoint.

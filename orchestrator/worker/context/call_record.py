@@ -205,6 +205,21 @@ class CallRecord:
         if call.is_wait:
             self.errors.on_wait_passed()
 
+    def is_plain(self, origin: calling_task.CallOrigin, name: str) -> bool:
+        """Returns whether a call is the function's own, outside any call or handler, and has never failed."""
+        is_in_sequence = origin.flow is self._state.main_flow and origin.handling is None
+        has_failed = self.errors.next_key(name) in self.answers
+        return is_in_sequence and self.current is self._outermost and not (has_failed or name in self.used)
+
+    def repeat(self, name: str, stored: RecordedCall) -> Call:
+        """Does what `open_call` does, for an expected call for which `is_plain` holds."""
+        self.used[name], self.last_begun = stored, name
+        del self.expected[name]
+        self.errors.on_call_begun(None)
+        self.errors.on_wait_passed()
+        self._outermost.finished_inner += 1
+        return Call(self, self._outermost, name, stored.kind, stored)
+
     def add_answer(self, key: str, value: Any, within: Call | None = None) -> None:
         """Keeps a value that the step has read, or an error, until its next `ctx` call stores it.
 

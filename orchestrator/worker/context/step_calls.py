@@ -153,6 +153,8 @@ class StepCaller:
                     raise
                 refusal, arguments = error, {name: repr(value) for name, value in given.items()}
         stem = f"call {shorten(step.name)}"
+        if record.expected and (call := calls.names.repeat_in_sequence(stem, "step", arguments)):
+            return self._note_begun(call)
         with calls.names.numbered_by_arguments(stem, arguments) as (name, must_match, asked):
             if refusal is not None and name not in record.stored_calls:
                 with validating():
@@ -165,9 +167,12 @@ class StepCaller:
                     earlier = partial(self._load_arguments, call.stored.value.arguments)
                     compared = CallArguments(arguments, earlier, partial(parameters.are_same, given))
                     record.check_arguments(call, compared, must_match=must_match)
-        record.errors.on_named_call()
-        for scope in record.scopes.around_caller():
-            scope.calls.append(name)
+        return self._note_begun(call)
+
+    def _note_begun(self, call: Call) -> Call:
+        self._record.errors.on_named_call()
+        for scope in self._record.scopes.around_caller():
+            scope.calls.append(call.name)
         return call
 
     def _queue(self, call: Call, step: AnyStep, arguments: dict[str, Any], *, is_checked_later: bool) -> None:
