@@ -95,9 +95,29 @@ def test_every_timeout_holds_though_the_server_gets_for_ever_to_answer(app, url,
     monkeypatch.setattr(pipeline, "ANSWER_S", 3_600)
     with relay.down(), ThreadPoolExecutor(len(waits)) as pool:
         errors = [each.exception(PATIENCE_S) for each in [pool.submit(wait, 0.2) for wait in waits]]
+    # The thread that watches for ended runs has no timeout of its own, so its read may still be waiting.
+    relay.cut()
 
     assert all(isinstance(each, TimeoutError) and "database" in str(each) for each in errors), errors
     assert run.status().status == "running"
+
+
+def test_a_call_behind_a_silent_one_gets_a_connection_once_one_can_be_opened(app, relay, monkeypatch):
+    monkeypatch.setattr("orchestrator.store.postgres.pool._GROW_AGAIN_S", 0.2)
+    monkeypatch.setattr(pipeline, "ANSWER_S", 3_600)
+    app.runs()
+    with ThreadPoolExecutor(2) as pool:
+        try:
+            with relay.down():
+                pool.submit(app.runs)
+                eventually(lambda: relay.dropped >= 1)
+                behind = pool.submit(app.runs)
+                # The pool's first try at another connection gets no answer.
+                eventually(lambda: relay.dropped >= 2)
+
+            assert behind.result(PATIENCE_S) == []
+        finally:
+            relay.cut()
 
 
 def test_calls_that_queue_for_a_server_that_never_answers_are_told_together(app, relay, quick, monkeypatch):

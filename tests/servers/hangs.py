@@ -64,9 +64,15 @@ class Relay:
         finally:
             self._is_down = False
 
+    def cut(self):
+        """Ends the connections that are open now, the silent ones too."""
+        for ends, _ in list(self._links):
+            for each in ends:
+                _shut(each)
+
     def close(self):
-        for each in (self._listener, *(end for ends, _ in list(self._links) for end in ends)):
-            _shut(each)
+        _shut(self._listener)
+        self.cut()
         self._listener.close()
 
     def _accept(self):

@@ -92,11 +92,12 @@ class ConnectionPool:
         with self._lock:
             if not (self._free or self._freed.wait_for(lambda: self._free, _GROW_AFTER_S)):
                 self.grow()
-                wait_s = (
-                    None if deadline is None else read_timeouts.limit_wait(threading.TIMEOUT_MAX, deadline)
-                )
-                if not self._freed.wait_for(lambda: self._free, wait_s):
-                    raise Unanswered(f"The database {self._name} has not answered in time.")
+                while not self._freed.wait_for(
+                    lambda: self._free, read_timeouts.limit_wait(_GROW_AGAIN_S, deadline)
+                ):
+                    if read_timeouts.has_passed(deadline):
+                        raise Unanswered(f"The database {self._name} has not answered in time.")
+                    self.grow()
             if len(self._free) == 1:
                 self._exhausted_at = steady()
             return self._free.pop()
