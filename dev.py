@@ -32,7 +32,7 @@ COMMANDS = {
     "chaos": (["-e", ".[all,test]"], ["python -m tests.chaos"]),
     "soak": (["-e", ".[all,test]"], ["python -m tests.chaos.soak"]),
     "lint": (
-        ["-e", ".[all,test]", "ruff", "mypy", "import-linter", "types-pyyaml"],
+        ["-e", ".[all,test]", "ruff", "mypy", "import-linter", "types-jsonschema", "types-pyyaml"],
         ["ruff check .", "ruff format --check .", "mypy --strict", "lint-imports"],
     ),
     # ruff lays out the signatures of the API's page.

@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from orchestrator.errors import (
+    BudgetExceeded,
     Conflict,
     DefinitionError,
     InvalidInput,
@@ -159,6 +160,7 @@ __all__ = [
     "Bid",
     "Breaker",
     "BreakerStatus",
+    "BudgetExceeded",
     "Call",
     "CalledStep",
     "Cause",

@@ -92,6 +92,17 @@ class StepFailed(OrchestratorError):
         self.error = error
 
 
+class BudgetExceeded(OrchestratorError):
+    """A run and its descendants have spent more than their budget. The step that gets it is not retried.
+
+    `name` says what has run out, such as "tokens". `spent` is the sum, and `budget` is the limit.
+    """
+
+    def __init__(self, message: str, name: str = "", spent: float = 0, budget: float = 0) -> None:
+        super().__init__(message)
+        self.name, self.spent, self.budget = name, spent, budget
+
+
 class StoreError(OrchestratorError):
     """The database failed, or holds data that this release cannot read."""
 

@@ -4,6 +4,7 @@ import pytest
 
 # Folders that need servers, a browser or many processes, and files that take several seconds of CPU.
 SLOW = (
+    "tests/agents/",
     "tests/examples/",
     "tests/dramatiq/",
     "tests/chaos/",

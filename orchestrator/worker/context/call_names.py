@@ -98,6 +98,10 @@ class CallNames:
             record.add_answer(key, number)
         return name
 
+    def by_identity(self, label: str, identity: Any) -> str:
+        """Returns the name for a call that `identity` tells apart from the concurrent calls of its label."""
+        return self._counter.take(self._scoped(f"{shorten(label)} {digest(identity)[:10]}"))
+
     def for_wait(self, name: str) -> str:
         """Returns the name under which to store a wait that the step calls `name`, numbered if it repeats."""
         record = self._record

@@ -53,6 +53,8 @@ class Call:
     is_main: bool = True
     # The call is nested, is in an error handler or has failed before, so it may come in any order.
     is_unordered: bool = False
+    # Every later pass must make the call, even if it comes from a task or thread that the step started.
+    is_required: bool = False
     # The exception that the calling code is handling.
     handling: BaseException | None = None
     # An earlier execution of the step continued after this call had failed.
@@ -91,7 +93,8 @@ class Call:
         """
         *position, own = [each.finished_inner for each in self.outwards()][:0:-1]
         # A function may return before a side task that it has cancelled gets as far as undoing its scope.
-        required = not self.is_unordered and (self.is_main or (self.is_wait and self.kind != "undo"))
+        is_certain = self.is_main or self.is_required or (self.is_wait and self.kind != "undo")
+        required = is_certain and not self.is_unordered
         return CallTrace(self.answers, [*position, own + 1], required, self.arguments_digest)
 
 
@@ -293,7 +296,7 @@ class CallRecord:
         Concurrent calls may come in any order, except that none may come before a stored wait that has ended.
         """
         if self.expected and not call.is_unordered:
-            is_sequential = call.is_main and (call.is_wait or not self._is_concurrent)
+            is_sequential = call.is_required or (call.is_main and (call.is_wait or not self._is_concurrent))
             self._check_nothing_skipped(f"has {call.describe()}", only_waits=not is_sequential)
 
     def check_new_effect(self, what: str) -> None:

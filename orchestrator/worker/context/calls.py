@@ -193,8 +193,8 @@ class StepCalls:
         A call from an asyncio task that the step started is not checked, because it cannot block the event
         loop to wait.
         """
-        if not call.is_main:
-            if current_task() is not None:
+        if not call.is_main or call.is_required:
+            if not call.is_main and current_task() is not None:
                 return
             for pause_s in self.catch_up_pauses(call):
                 time.sleep(pause_s)
@@ -203,10 +203,18 @@ class StepCalls:
     def catch_up_pauses(self, call: Call) -> Iterator[float]:
         """Yields short pauses while a rerun step's other tasks or threads replay its finished waits.
 
-        It stops when they have replayed them all, or after a time limit.
+        It stops when they have replayed them all, or after a time limit. A call that every pass must make
+        waits for all the stored calls, and not only the waits.
         """
         until = steady() + (_MAIN_FLOW_CATCH_UP_S if call.is_main else _OTHER_FLOW_CATCH_UP_S)
-        while not call.is_unordered and self.record.expects_finished_wait() and steady() < until:
+        record = self.record
+        while not call.is_unordered and record.expected and steady() < until:
+            if (
+                self.state.fatal_error
+                or self.state.wait
+                or not (call.is_required or record.expects_finished_wait())
+            ):
+                return
             yield _CATCH_UP_POLL_S
 
     def store(self, call: Call, command: CallCommand, *, has_happened: bool = True) -> RecordedCall:

@@ -52,10 +52,12 @@ class StepCheckpoints:
             found |= task.of.late_checkpoints[task.undoes]
         return {name: codec_metadata.remove(value) for name, value in found.items()}
 
-    def checkpoint(self, name: str, fn: Callable[[], Any], value_type: Any) -> Any:
+    def checkpoint(
+        self, name: str, fn: Callable[[], Any], value_type: Any, *, is_required: bool = False
+    ) -> Any:
         """Returns the value stored under `name`, or else calls `fn` and stores its value."""
         with self._calls.open(name, "checkpoint") as call:
-            codec = _codec_for(name, fn, (), value_type)
+            codec, call.is_required = _codec_for(name, fn, (), value_type), is_required
             if call.stored is not None:
                 return self._replay(name, call.stored, codec)
             self._calls.check_order(call)
@@ -68,13 +70,17 @@ class StepCheckpoints:
                 raise misuse(f"Checkpoint {name!r} has an async function. Use `await ctx.acheckpoint(...)`.")
             return self._store(call, self._command(call, value, codec), codec)
 
-    async def acheckpoint(self, name: str, fn: Callable[[], Any], value_type: Any) -> Any:
+    async def acheckpoint(
+        self, name: str, fn: Callable[[], Any], value_type: Any, *, is_required: bool = False
+    ) -> Any:
         """Returns the value stored under `name`, or else calls `fn` on the event loop and stores its value.
 
         The value of `fn` is awaited if it is awaitable.
         """
         try:
-            value = await self._calls.run_shielded(partial(self._acheckpoint, name, fn, value_type))
+            value = await self._calls.run_shielded(
+                partial(self._acheckpoint, name, fn, value_type, is_required)
+            )
         except CutShort as error:
             if not self._record.is_main_flow():
                 # The code that cancelled this task in the earlier pass is about to cancel it again.
@@ -178,13 +184,14 @@ class StepCheckpoints:
                 raise InvalidInput(f"{what} must be a dict or a model, not {data.__class__.__name__}.")
             self._add_emitted([Emission(type=event_type, data=stored)])
 
-    async def _acheckpoint(self, name: str, fn: Callable[[], Any], value_type: Any) -> Any:
+    async def _acheckpoint(self, name: str, fn: Callable[[], Any], value_type: Any, is_required: bool) -> Any:
         with self._calls.open(name, "checkpoint") as call:
-            codec = _codec_for(name, fn, (), value_type)
+            codec, call.is_required = _codec_for(name, fn, (), value_type), is_required
             if call.stored is not None:
                 return self._replay(name, call.stored, codec)
             for pause_s in self._calls.catch_up_pauses(call):
                 await asyncio.sleep(pause_s)
+            self._calls.require_pass_active(name)
             self._record.check_new_call(call)
             await asyncio.to_thread(self._calls.require_not_cancelled)
             value = fn()
