@@ -1,0 +1,210 @@
+"""This module runs Pydantic AI's durable operations, such as a model's request, as recorded calls."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from copy import copy
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from pydantic_ai import ModelResponse, RunContext, RunUsage, TextPart
+from pydantic_ai.durable_exec import (
+    JSON_CODEC,
+    BoundDurableOperation,
+    CapabilityOperationId,
+    DurableOperation,
+    DurableOperationBackend,
+    EventStreamHandlerId,
+    JournalOperationNamer,
+    ModelCompactMessagesId,
+    ModelRequestId,
+    ToolsetCallToolId,
+    ToolsetGetInstructionsId,
+    ToolsetGetToolsId,
+    ToolsetValidateToolArgumentsId,
+    durable_unit_scope,
+    record_durable_unit,
+)
+from pydantic_ai.exceptions import ModelAPIError
+
+from orchestrator import current_attempt
+from orchestrator.integrations import recording
+from orchestrator.integrations.pydantic_ai.agent_runs import AgentRun
+from orchestrator.integrations.pydantic_ai.model_errors import restore_http_class
+
+Operation = DurableOperation[Any, Any, Any]
+# Gets an agent run, and returns the function that writes its text to the run's stream, if there is one.
+TextWriter = Callable[[AgentRun], Callable[[str], None] | None]
+
+
+class RecordingBackend(DurableOperationBackend[None]):
+    """A `RecordingBackend` binds the operations of the agent that is named `agent`."""
+
+    def __init__(self, agent: str, text_writer: TextWriter) -> None:
+        self._agent, self._text_writer = agent, text_writer
+
+    def bind(self, operation: Operation) -> BoundDurableOperation[Any, Any, Any]:
+        match operation.operation_id:
+            case ModelRequestId() | ModelCompactMessagesId():
+                return _ModelCall(operation, self._agent, self._text_writer)
+            case ToolsetCallToolId():
+                return _ToolCall(operation, self._agent)
+            case EventStreamHandlerId():
+                return _EventHandlerCall(operation, self._agent)
+        return _RecordedOperation(operation, self._agent)
+
+    def config_for_tool(self, operation: Operation, *, tool: object | None, tool_name: str) -> None:
+        return None
+
+    def registrations(self) -> Sequence[Callable[..., object]]:
+        return ()
+
+    def execution_attempt(self) -> int:
+        return 1 if (ctx := recording.running_context()) is None else ctx.fence
+
+
+class _RecordedOperation(BoundDurableOperation[Any, Any, Any]):
+    """A `_RecordedOperation` stores only the result, since the parameters hold the whole conversation."""
+
+    def __init__(self, operation: Operation, agent: str) -> None:
+        self._operation, self._agent = operation, agent
+
+    @property
+    def operation(self) -> Operation:
+        return self._operation
+
+    async def __call__(self, params: Any, *, config: object | None = None) -> Any:
+        if (ctx := recording.running_context()) is None:
+            return await self._operation.handler(params)
+        run_context = params.ctx if hasattr(params, "ctx") else params.run_context
+        run, has_run = AgentRun.of(ctx, self._agent, run_context), False
+
+        async def call() -> Any:
+            nonlocal has_run
+            has_run = True
+            with durable_unit_scope():
+                return await self._execute(run, params)
+
+        try:
+            stored = await self._record(run, params, [run_context.run_step, run_context.tool_call_id], call)
+        except ModelAPIError as error:
+            if not has_run:
+                restore_http_class(error)
+            raise
+        finally:
+            record_durable_unit(executed=has_run)
+        return self._load(stored, run_context)
+
+    async def _record(
+        self, run: AgentRun, params: Any, place: Any, call: Callable[[], Awaitable[Any]]
+    ) -> Any:
+        return await run.record(self._label(params), place, call)
+
+    async def _execute(self, run: AgentRun, params: Any) -> Any:
+        return self._operation.result_codec.dump(await self._handle(params))
+
+    def _load(self, stored: Any, run_context: RunContext[Any]) -> Any:
+        return self._operation.result_codec.load(stored)
+
+    async def _handle(self, params: Any) -> Any:
+        operation_id = self._operation.operation_id
+        if (
+            isinstance(operation_id, ToolsetGetInstructionsId)
+            or getattr(operation_id, "toolset_kind", "") == "mcp"
+        ):
+            return await _outside_attempt(partial(self._operation.handler, params))
+        return await self._operation.handler(params)
+
+    def _label(self, params: Any) -> str:
+        """Returns what the run's history calls this operation. This is a stored format."""
+        match operation_id := self._operation.operation_id:
+            case ModelRequestId():
+                return f"model {self._agent}"
+            case ToolsetCallToolId():
+                return f"tool {params.name}"
+            case ToolsetValidateToolArgumentsId():
+                return f"arguments of {params.name}"
+            case ToolsetGetToolsId():
+                return f"tools of {operation_id.toolset_id}"
+            case ToolsetGetInstructionsId():
+                return f"instructions of {operation_id.toolset_id}"
+            case CapabilityOperationId():
+                return f"{operation_id.capability_id}.{operation_id.operation}"
+        return JournalOperationNamer(self._agent).operation_name(operation_id)
+
+
+class _ModelCall(_RecordedOperation):
+    """A `_ModelCall` also spends the usage, and writes the text of an answer that is not streamed."""
+
+    def __init__(self, operation: Operation, agent: str, text_writer: TextWriter) -> None:
+        super().__init__(operation, agent)
+        self._text_writer = text_writer
+
+    async def _record(
+        self, run: AgentRun, params: Any, place: Any, call: Callable[[], Awaitable[Any]]
+    ) -> Any:
+        return await run.record_answer(self._label(params), place, call)
+
+    async def _execute(self, run: AgentRun, params: Any) -> Any:
+        await recording.arequire_budget(run.ctx)
+        try:
+            result = await self._operation.handler(params)
+        except BaseException as error:
+            # The error of a stream that broke off carries what the provider had sent by then.
+            for each in vars(error).values():
+                if isinstance(each, ModelResponse):
+                    recording.spend_usage(run.ctx, each.usage.input_tokens, each.usage.output_tokens)
+            raise
+        response = result if isinstance(result, ModelResponse) else result.response
+        recording.spend_usage(run.ctx, response.usage.input_tokens, response.usage.output_tokens)
+        request = self._operation.operation_id
+        if (
+            isinstance(request, ModelRequestId)
+            and not request.streaming
+            and (write := self._text_writer(run))
+        ):
+            write("".join(part.content for part in response.parts if isinstance(part, TextPart)))
+        return self._operation.result_codec.dump(result)
+
+
+class _ToolCall(_RecordedOperation):
+    """A `_ToolCall` also stores what the tool adds to `ctx.usage`, as a sub-agent does, for later passes."""
+
+    async def _execute(self, run: AgentRun, params: Any) -> Any:
+        # With a copy, the usage of concurrent tool calls stays apart.
+        before, usage = copy(params.ctx.usage), copy(params.ctx.usage)
+        stored = {
+            "result": await super()._execute(run, replace(params, ctx=replace(params.ctx, usage=usage)))
+        }
+        return stored if usage == before else stored | {"usage": JSON_CODEC.dump(RunUsage, usage - before)}
+
+    def _load(self, stored: Any, run_context: RunContext[Any]) -> Any:
+        if "usage" in stored:
+            run_context.usage.incr(JSON_CODEC.load(RunUsage, stored["usage"]))
+        return super()._load(stored["result"], run_context)
+
+
+class _EventHandlerCall(_RecordedOperation):
+    """An `_EventHandlerCall` gives one event to the user's handler.
+
+    A replay may make a new call before it gets here, since an unfinished tool may have emitted the event.
+    """
+
+    async def _record(
+        self, run: AgentRun, params: Any, place: Any, call: Callable[[], Awaitable[Any]]
+    ) -> Any:
+        identity = [run.key, place, getattr(params.event, "tool_call_id", None)]
+        name = run.ctx._calls.names.by_identity(f"event {params.event.event_kind}", identity)
+        return await run.ctx.acheckpoint(name, call, Any)
+
+
+async def _outside_attempt(call: Callable[[], Awaitable[Any]]) -> Any:
+    """Awaits `call` so that the asyncio tasks which it starts do not count as the attempt's.
+
+    An MCP client keeps a task that reads from its server. A workflow with such a task could never be
+    suspended, and would hold its worker for as long as it waits.
+    """
+    token = current_attempt.current.set(None)
+    try:
+        return await call()
+    finally:
+        current_attempt.current.reset(token)

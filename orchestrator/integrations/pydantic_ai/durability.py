@@ -1,0 +1,269 @@
+"""This module defines `SagaDurability`, the capability that makes a Pydantic AI agent durable."""
+
+import asyncio
+import sys
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Mapping
+from copy import copy
+from dataclasses import replace
+from datetime import datetime
+from typing import Any
+from uuid import UUID
+
+from pydantic_ai import (
+    AgentRunResult,
+    AgentStreamEvent,
+    DeferredToolRequests,
+    DeferredToolResults,
+    ModelMessage,
+    ModelResponse,
+    PartDeltaEvent,
+    PartStartEvent,
+    RunContext,
+    TextPart,
+    TextPartDelta,
+    ToolCallPart,
+    ToolDenied,
+    UnexpectedModelBehavior,
+)
+from pydantic_ai.agent import AbstractAgent, EventStreamHandler
+from pydantic_ai.capabilities import (
+    AbstractCapability,
+    CapabilityOrdering,
+    HandleDeferredToolCalls,
+    WrapRunHandler,
+)
+from pydantic_ai.durable_exec import (
+    JSON_CODEC,
+    BaseDurabilityCapability,
+    DurabilityEngineSpec,
+    conversation_id_from_run_id,
+    replay_scope,
+)
+from pydantic_ai.models import Model
+from pydantic_ai.tools import AgentDepsT
+
+from orchestrator.durations import Duration, timeout_or_none
+from orchestrator.errors import InvalidInput
+from orchestrator.integrations import recording
+from orchestrator.integrations.pydantic_ai.agent_runs import AgentRun
+from orchestrator.integrations.pydantic_ai.backend import RecordingBackend
+from orchestrator.integrations.pydantic_ai.external_events import SignalWaiter
+from orchestrator.integrations.pydantic_ai.model_errors import as_retry_after, cannot_succeed
+from orchestrator.limits import check_name
+from orchestrator.rules.seeds_and_hashes import digest
+from orchestrator.worker.context.control_flow_exceptions import (
+    Continued,
+    StoredDataMismatch,
+    Suspended,
+    unretryable,
+)
+
+_DEFAULT_STREAM = "output"
+
+
+def _unstorable(error: Exception) -> BaseException:
+    return unretryable(InvalidInput(f"The result of an agent's call cannot be stored as JSON: {error}"))
+
+
+class SagaDurability(BaseDurabilityCapability[AgentDepsT]):
+    """This capability records an agent's model calls and tool calls while it runs in a workflow or a step.
+
+    The model's text goes to the run's stream that is named `stream`. A tool call that needs approval becomes
+    a question to `approvers`, and is denied if nobody answers within `timeout`. `name` stands for the agent
+    in the run's history, and defaults to the agent's own. `models` and `event_stream_handler` are as for
+    Pydantic AI's other durability capabilities. Outside a run, the capability records nothing.
+    """
+
+    engine_spec = DurabilityEngineSpec(
+        engine_name="saga-orchestrator",
+        durable_unit_noun="recorded call",
+        durable_container_noun="run",
+        codec=JSON_CODEC,
+        serialization_failure=_unstorable,
+        # Each recorded call connects to its MCP server, so a replay connects to none.
+        toolset_lifecycles={"function": "enter-always", "mcp": "enter-never", "dynamic": "enter-never"},
+        unsupported_runtime_toolset_kinds=frozenset({"function", "mcp", "dynamic"}),
+        control_flow_error_types=(Suspended, Continued),
+        nondeterminism_error_types=(StoredDataMismatch,),
+    )
+
+    def __init__(
+        self,
+        *,
+        stream: str | None = _DEFAULT_STREAM,
+        approvers: Iterable[str] | None = None,
+        timeout: Duration | None = None,
+        name: str | None = None,
+        models: Mapping[str, Model] | None = None,
+        event_stream_handler: EventStreamHandler[AgentDepsT] | None = None,
+    ) -> None:
+        super().__init__(models=models, event_stream_handler=self._handle_events, name=name)
+        self._stream = None if stream is None else check_name(stream, "A stream's name")
+        self._approvers = approvers if approvers is None or isinstance(approvers, str) else list(approvers)
+        self._timeout_s = timeout_or_none(timeout)
+        self._users_handler = event_stream_handler
+
+    def for_agent(self, agent: AbstractAgent[AgentDepsT, Any]) -> AbstractCapability[AgentDepsT]:
+        own = copy(self)
+        own.name = self.name or agent.name or "agent"
+        if _has_background_tools(agent):
+            # That capability refuses an engine with control flow errors, lest a wait cancel its calls. Here
+            # a function is suspended only after its calls have been stored.
+            vars(own)["engine_spec"] = replace(self.engine_spec, control_flow_error_types=())
+        return super(SagaDurability, own).for_agent(agent)
+
+    def get_ordering(self) -> CapabilityOrdering:
+        # The agent's own handlers get an approval before it becomes a question.
+        ordering = super().get_ordering()
+        return replace(ordering, wrapped_by=(*ordering.wrapped_by, HandleDeferredToolCalls))
+
+    @property
+    def in_durable_context(self) -> bool:
+        return recording.running_context() is not None
+
+    def get_durable_operation_backend(self) -> RecordingBackend:
+        return RecordingBackend(self.name, self._text_writer)
+
+    def get_default_run_id(self) -> str | None:
+        if (ctx := recording.running_context()) is None:
+            return None
+        numbered = ctx._calls.names.by_identity("agent run", self.name)
+        return str(UUID(digest(ctx.idempotency_key, numbered), version=4))
+
+    def get_default_conversation_id(self, run_id: str) -> str | None:
+        return conversation_id_from_run_id(run_id) if self.in_durable_context else None
+
+    async def wrap_run(self, ctx: RunContext[AgentDepsT], *, handler: WrapRunHandler) -> AgentRunResult[Any]:
+        """Converts the agent's errors as they leave it, so that its own fallbacks and retries come first."""
+        if (run := self._agent_run(ctx)) is None:
+            return await handler()
+        try:
+            with replay_scope():
+                result = await super().wrap_run(ctx, handler=handler)
+            run.raise_engine_error()
+        except Exception as error:
+            run.raise_engine_error()
+            if pause := as_retry_after(error):
+                raise pause from error
+            if cannot_succeed(error):
+                unretryable(error)
+            elif isinstance(error, UnexpectedModelBehavior):
+                await run.reject_last_answer(error)
+            raise
+        finally:
+            run.end(ctx)
+        _fix_timestamps(result.new_messages())
+        return result
+
+    # Waits
+
+    async def durable_sleep(self, seconds: float) -> None:
+        ctx = recording.running_context()
+        await (asyncio.sleep(seconds) if ctx is None else ctx.asleep(seconds))
+
+    def external_event_waiter(self) -> SignalWaiter | None:
+        return None if (ctx := recording.running_context()) is None else SignalWaiter(ctx)
+
+    async def handle_deferred_tool_calls(
+        self, ctx: RunContext[AgentDepsT], *, requests: DeferredToolRequests
+    ) -> DeferredToolResults | None:
+        """Asks about all the calls that need approval at once, each in a question of its own."""
+        if not requests.approvals or (run := self._agent_run(ctx)) is None:
+            return None
+        results = DeferredToolResults()
+
+        async def ask(call: ToolCallPart) -> None:
+            call_id = call.tool_call_id
+            try:
+                answer = await run.ctx.aask(
+                    f"May the agent call {call.tool_name}?",
+                    subject=call.args_as_dict(),
+                    approvers=self._approvers,
+                    timeout=self._timeout_s,
+                )
+            except TimeoutError:
+                results.approvals[call_id] = ToolDenied("Nobody approved the tool call in time.")
+            else:
+                denial = ToolDenied(f"The tool call was denied. {answer.reason}".strip())
+                results.approvals[call_id], results.answered_by[call_id] = answer.value or denial, answer.by
+
+        async with run.calling():
+            await asyncio.gather(*map(ask, requests.approvals))
+        return requests.build_results(approvals=results.approvals, answered_by=results.answered_by)
+
+    # Streams
+
+    @property
+    def has_wrap_run_event_stream(self) -> bool:
+        # If this is true, every request is streamed, which not every model supports.
+        return self._users_handler is not None
+
+    async def wrap_run_event_stream(
+        self, ctx: RunContext[AgentDepsT], *, stream: AsyncIterable[AgentStreamEvent]
+    ) -> AsyncIterable[AgentStreamEvent]:
+        events = stream if self._users_handler is None else super().wrap_run_event_stream(ctx, stream=stream)
+        try:
+            async for event in events:
+                yield event
+        finally:
+            if close := getattr(events, "aclose", None):
+                await close()
+
+    async def _handle_events(
+        self, ctx: RunContext[AgentDepsT], events: AsyncIterable[AgentStreamEvent], /
+    ) -> None:
+        """Writes a streamed answer's text as it comes, and passes each event on to the user's handler."""
+        durability = self.from_run_context(ctx)
+        run = durability and durability._agent_run(ctx)
+        write = run and self._text_writer(run)
+
+        async def written() -> AsyncIterator[AgentStreamEvent]:
+            async for event in events:
+                if write and isinstance(event, PartStartEvent) and isinstance(event.part, TextPart):
+                    write(event.part.content)
+                elif write and isinstance(event, PartDeltaEvent) and isinstance(event.delta, TextPartDelta):
+                    write(event.delta.content_delta)
+                yield event
+
+        remaining = written()
+        if self._users_handler is not None:
+            await self._users_handler(ctx, remaining)
+        async for _ in remaining:
+            pass
+
+    def _text_writer(self, run: AgentRun) -> Callable[[str], None] | None:
+        # A sub-agent's answer is a tool's result, and no part of the run's output.
+        if self._stream is None or (run.is_sub_agent and self._stream == _DEFAULT_STREAM):
+            return None
+        write = run.ctx.stream(self._stream).write
+        return lambda text: write(text) if text else None
+
+    def _agent_run(self, run_context: RunContext[Any]) -> AgentRun | None:
+        return (
+            None if (ctx := recording.running_context()) is None else AgentRun.of(ctx, self.name, run_context)
+        )
+
+
+def _has_background_tools(agent: AbstractAgent[Any, Any]) -> bool:
+    """Returns whether the agent has the `BackgroundTools` capability of the package pydantic-ai-harness."""
+    if (module := sys.modules.get("pydantic_ai_harness.background_tools")) is None:
+        return False
+    found: list[AbstractCapability[Any]] = []
+    agent.root_capability.apply(found.append)
+    return any(isinstance(each, module.BackgroundTools) for each in found)
+
+
+def _fix_timestamps(messages: list[ModelMessage]) -> None:
+    """Gives each request the recorded time of the nearest response, in place of the time of this pass.
+
+    The messages are then the same in every pass, so a workflow can give them to a step.
+    """
+    responses = [each for each in messages if isinstance(each, ModelResponse)]
+    when: datetime | None = responses[-1].timestamp if responses else None
+    for message in reversed(messages):
+        if isinstance(message, ModelResponse):
+            when = message.timestamp
+        elif when is not None:
+            for each in (message, *message.parts):
+                if hasattr(each, "timestamp"):
+                    each.timestamp = when
