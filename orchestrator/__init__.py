@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from orchestrator.app.entities import EntityHandle
     from orchestrator.app.escalations import Escalation, Resolutions
     from orchestrator.app.orchestrator import Orchestrator
+    from orchestrator.app.questions import Question
     from orchestrator.app.run import Run
     from orchestrator.app.views import ViewHandle
     from orchestrator.coordination.decisions.api import Decision, Decisions
@@ -52,6 +53,7 @@ if TYPE_CHECKING:
     from orchestrator.maintenance.rebuild import Rebuild
     from orchestrator.maintenance.verify import Verification
     from orchestrator.observability.log_filters import LogContext
+    from orchestrator.queries.chunks import Chunk
     from orchestrator.queries.non_run_streams import BreakerStatus, ScheduleStatus
     from orchestrator.queries.queues import QueueStatus
     from orchestrator.queries.run_status import ErrorInfo, RunStatus, StepStatus
@@ -70,7 +72,8 @@ if TYPE_CHECKING:
     from orchestrator.saga.view import View
     from orchestrator.saga.workflow import Workflow, workflow
     from orchestrator.worker.context.entities import EntityInRun
-    from orchestrator.worker.context.protocol import Child, Context, Selected
+    from orchestrator.worker.context.protocol import Answer, Child, Context, Selected
+    from orchestrator.worker.context.streams import StreamWriter
 else:
 
     def __getattr__(name):
@@ -84,6 +87,7 @@ else:
 
 
 _MODULE_OF = {
+    "Answer": "worker.context.protocol",
     "BackgroundWorker": "app.background_worker",
     "Ballot": "coordination.decisions.status",
     "Bid": "coordination.decisions.status",
@@ -94,6 +98,7 @@ _MODULE_OF = {
     "Cause": "history.explain",
     "Change": "history.replay",
     "Child": "worker.context.protocol",
+    "Chunk": "queries.chunks",
     "Claim": "app.claim",
     "Compaction": "maintenance.compact",
     "Context": "worker.context.protocol",
@@ -121,6 +126,7 @@ _MODULE_OF = {
     "Markers": "coordination.markers.api",
     "Moment": "history.past_system_state",
     "Orchestrator": "app.orchestrator",
+    "Question": "app.questions",
     "Queue": "saga.queue",
     "QueueStatus": "queries.queues",
     "QueueThen": "history.past_system_state",
@@ -138,6 +144,7 @@ _MODULE_OF = {
     "Span": "history.time_breakdown",
     "Step": "saga.step",
     "StepStatus": "queries.run_status",
+    "StreamWriter": "worker.context.streams",
     "TaskThen": "history.past_system_state",
     "TokenStatus": "app.access_tokens",
     "Tokens": "app.access_tokens",
@@ -155,6 +162,7 @@ _MODULE_OF = {
 }
 
 __all__ = [
+    "Answer",
     "BackgroundWorker",
     "Ballot",
     "Bid",
@@ -166,6 +174,7 @@ __all__ = [
     "Cause",
     "Change",
     "Child",
+    "Chunk",
     "Claim",
     "Compaction",
     "Conflict",
@@ -201,6 +210,7 @@ __all__ = [
     "Orchestrator",
     "OrchestratorError",
     "Permanent",
+    "Question",
     "Queue",
     "QueueFull",
     "QueueStatus",
@@ -223,6 +233,7 @@ __all__ = [
     "StepFailed",
     "StepStatus",
     "StoreError",
+    "StreamWriter",
     "TaskThen",
     "TokenStatus",
     "Tokens",

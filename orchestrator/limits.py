@@ -7,6 +7,7 @@ error.
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
+from decimal import Decimal
 from itertools import islice
 from typing import Any, TypeVar
 from uuid import UUID
@@ -68,6 +69,16 @@ MAX_KEPT_CALL_AGE_S = 3_600
 # The names of a `select`'s signals share one entry of a database index.
 MAX_SELECTED_SIGNALS = 32
 MAX_PUBLISHED = 1_000
+MAX_CHUNK_BYTES = 1024 * 1024
+# The limits of one output stream, and the most streams of one run. `continue_as_new` begins the count again.
+MAX_STREAM_CHUNKS = 1_000_000
+MAX_STREAM_BYTES = 32 * 1024 * 1024
+MAX_STREAMS = 100
+MAX_STREAM_LINK_S = 24 * 3_600
+MAX_QUESTION_CHARS = 4_000
+# The most things, such as "tokens", that a budget may limit, or that a run and its descendants may spend.
+MAX_SPENT_NAMES = 64
+MAX_AMOUNT = 10**15
 # An entity's name and key share one entry of a database index.
 MAX_ENTITY_NAME_CHARS = 64
 MAX_EMITTED = 10_000
@@ -252,3 +263,25 @@ def storable(text: str, limit: int = MAX_MESSAGE_CHARS) -> str:
     It escapes lone surrogates, and cuts out the middle of a text that is longer than `limit`.
     """
     return cut(text, limit).encode(errors="backslashreplace").decode()
+
+
+def check_amounts(amounts: object, what: str) -> dict[str, int | float]:
+    """Checks a budget or some spending, which maps names such as "tokens" to numbers that are at least 0."""
+    if not isinstance(amounts, Mapping):
+        raise InvalidInput(f'{what} must be a dict such as {{"tokens": 1000}}, not {short_repr(amounts)}.')
+    check_count(len(amounts), MAX_SPENT_NAMES, f"names in {what.lower()}")
+    checked = {}
+    for name, given in amounts.items():
+        amount = float(given) if isinstance(given, Decimal) and given.is_finite() else given
+        if isinstance(amount, bool) or not isinstance(amount, int | float) or not 0 <= amount <= MAX_AMOUNT:
+            raise InvalidInput(
+                f"{what} for {short_repr(name)} must be a number from 0 to {MAX_AMOUNT:,}, "
+                f"not {short_repr(given)}."
+            )
+        checked[check_name(name, f"A name in {what.lower()}")] = amount
+    return checked
+
+
+def check_budget(budget: object) -> dict[str, int | float] | None:
+    """Checks a run's `budget=`, and returns None if it limits nothing."""
+    return None if budget is None else check_amounts(budget, "The budget") or None

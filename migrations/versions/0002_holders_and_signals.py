@@ -1,7 +1,7 @@
 """This migration upgrades the schema to format 2.
 
 It adds the owners of marker claims, unconsumed signals, published values, where a workflow last continued,
-gaps in positions, pairs of labels, and some indexes.
+budgets, links to streams, gaps in positions, pairs of labels, and some indexes.
 """
 
 import sqlalchemy as sa
@@ -12,10 +12,14 @@ from orchestrator.store import label_pair_index
 revision = "0002"
 down_revision = "0001"
 
+KEY = sa.Text().with_variant(sa.Text(collation="C"), "postgresql")
+
 
 def upgrade() -> None:
     op.add_column("orchestrator_runs", sa.Column("unconsumed", sa.Text))
     op.add_column("orchestrator_runs", sa.Column("continued", sa.Integer))
+    op.add_column("orchestrator_runs", sa.Column("budget", sa.Text))
+    op.add_column("orchestrator_runs", sa.Column("spent", sa.Text))
     op.add_column("orchestrator_workers", sa.Column("blocked_by", sa.Text))
     op.add_column("orchestrator_stakes", sa.Column("run", sa.Text))
     op.add_column("orchestrator_stakes", sa.Column("task", sa.Integer, nullable=False, server_default="0"))
@@ -31,6 +35,7 @@ def upgrade() -> None:
     op.create_index("orchestrator_leases_by_deadline", "orchestrator_leases", ["deadline_us"])
     pair_labels()
     add_published()
+    add_stream_links()
     op.execute("INSERT INTO orchestrator_format (revision, oldest) VALUES ('0002', '0001')")
 
 
@@ -91,15 +96,27 @@ def add_gaps() -> None:
 
 
 def add_published() -> None:
-    key = sa.Text().with_variant(sa.Text(collation="C"), "postgresql")
     op.create_table(
         "orchestrator_published",
-        sa.Column("stream", key, primary_key=True),
-        sa.Column("name", key, primary_key=True),
+        sa.Column("stream", KEY, primary_key=True),
+        sa.Column("name", KEY, primary_key=True),
         sa.Column("value", sa.Text, nullable=False),
     )
     if op.get_context().dialect.name == "postgresql":
         grant_as_on_log("orchestrator_published")
+
+
+def add_stream_links() -> None:
+    op.create_table(
+        "orchestrator_stream_links",
+        sa.Column("hash", KEY, primary_key=True),
+        sa.Column("run", sa.Text, nullable=False),
+        sa.Column("name", sa.Text, nullable=False),
+        sa.Column("until_us", sa.BigInteger, nullable=False),
+    )
+    op.create_index("orchestrator_stream_links_by_expiry", "orchestrator_stream_links", ["until_us"])
+    if op.get_context().dialect.name == "postgresql":
+        grant_as_on_log("orchestrator_stream_links")
 
 
 def grant_as_on_log(*tables: str) -> None:

@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 from uuid import UUID
 
 from orchestrator import current_attempt
-from orchestrator.app import argument_checks, claim, escalations, start
+from orchestrator.app import argument_checks, claim, escalations, questions, start
 from orchestrator.app.access_tokens import Tokens
 from orchestrator.app.background_worker import BackgroundWorker
 from orchestrator.app.claim import Claim
 from orchestrator.app.entities import EntityHandle, runs_to_execute
 from orchestrator.app.escalations import Escalation, ResolutionInput, Resolutions
+from orchestrator.app.questions import Question
 from orchestrator.app.run import Run
 from orchestrator.app.runtime import AppOptions, Runtime
 from orchestrator.app.start import StartRequest
@@ -61,6 +62,7 @@ from orchestrator.maintenance.verify import Verification, Verifier
 from orchestrator.observability.error_text import Redactor
 from orchestrator.queries import non_run_streams, queues, runs, view_status, workers
 from orchestrator.queries.non_run_streams import BreakerStatus, ScheduleStatus
+from orchestrator.queries.questions import parse_id as parse_question_id
 from orchestrator.queries.queues import QueueStatus
 from orchestrator.queries.run_status import RunStatus
 from orchestrator.queries.view_status import ViewStatus
@@ -152,6 +154,7 @@ class Orchestrator:
             folders=Folders.named(archive, artifacts),
             deps=deps,
             run_handle=Run,
+            question_handle=questions.asked_at,
         )
         registry = Registry(
             [*check_list_of(sagas, Saga, "sagas"), *(trigger.saga for trigger in options.triggers)],
@@ -191,16 +194,18 @@ class Orchestrator:
         delay: Duration | None = None,
         priority: int = 0,
         debounce: Debounce | None = None,
+        budget: Mapping[str, float] | None = None,
         session: "AnySession | None" = None,
     ) -> Run[Out]:
         """Records a new run for workers to execute, and returns a handle on the run.
 
         Repeating the call with the same `id`, input and options returns the existing run. With `session`,
         your own database session or connection, the start is part of your transaction, and the run exists
-        only once that transaction commits. With `debounce`, a burst of starts gives one run.
+        only once that transaction commits. With `debounce`, a burst of starts gives one run. `budget`, such
+        as `{"tokens": 1000}`, limits what the run and its descendants may spend with `ctx.spend`.
         """
         program, request = self._runtime.registry.find(saga), StartRequest(input, id, "The input")
-        prepared = start.prepare(self._runtime, program, [request], labels, delay, priority)
+        prepared = start.prepare(self._runtime, program, [request], labels, delay, priority, budget)
         if debounce is not None:
             prepared = start.prepare_debounced(prepared, debounce)
         return Run(self._runtime, *prepared.start(session))
@@ -213,11 +218,12 @@ class Orchestrator:
         ids: Iterable[str] | None = None,
         labels: Mapping[str, LabelValue] | None = None,
         priority: int = 0,
+        budget: Mapping[str, float] | None = None,
         session: "AnySession | None" = None,
     ) -> list[Run[Out]]:
         """Starts one run for each input, in one transaction. If any start fails, no run is started."""
         program, requests = self._runtime.registry.find(saga), start.batch_requests(inputs, ids)
-        prepared = start.prepare(self._runtime, program, requests, labels, None, priority)
+        prepared = start.prepare(self._runtime, program, requests, labels, None, priority, budget)
         return [Run(self._runtime, run_id) for run_id in prepared.start(session)]
 
     def enqueue(
@@ -236,6 +242,7 @@ class Orchestrator:
         requires: Iterable[str] = (),
         key: str | int | UUID | None = None,
         labels: Mapping[str, LabelValue] | None = None,
+        budget: Mapping[str, float] | None = None,
         session: "AnySession | None" = None,
     ) -> Run:
         """Creates a standalone task for an external agent to `claim`, as a run with one step called `name`.
@@ -246,7 +253,7 @@ class Orchestrator:
         runtime, task = self._runtime, start.task_program(name, queue, retry, on_failure, requires, pin)
         request = StartRequest(encode_untyped(input, "The input", runtime.max_value_bytes), id, "The input")
         prepared = start.prepare(
-            runtime, runtime.registry.with_policies(task), [request], labels, delay, priority
+            runtime, runtime.registry.with_policies(task), [request], labels, delay, priority, budget
         )
         start.set_task_options(prepared, task.graph.plan.steps[0], retry, key, assign)
         return Run(runtime, *prepared.start(session))
@@ -285,13 +292,18 @@ class Orchestrator:
     # Executing tasks
 
     def run(
-        self, saga: Saga[In, Out] | str, input: In | Fields = NO_INPUT, *, id: str | None = None
+        self,
+        saga: Saga[In, Out] | str,
+        input: In | Fields = NO_INPUT,
+        *,
+        id: str | None = None,
+        budget: Mapping[str, float] | None = None,
     ) -> Run[Out]:
         """Starts a run, and executes its steps, its child runs and its calls of entities in this process.
 
         The call returns when the run has ended, or needs something from outside, such as a signal.
         """
-        prepared = start.prepare_to_run(self._runtime, saga, input, id)
+        prepared = start.prepare_to_run(self._runtime, saga, input, id, budget)
         if current_attempt.current.get() is None:
             Worker(self._runtime.config, for_one_run(*prepared.ids)).run(first_poll=prepared.start)
         else:
@@ -302,11 +314,16 @@ class Orchestrator:
         return Run(self._runtime, *prepared.ids)
 
     async def arun(
-        self, saga: Saga[In, Out] | str, input: In | Fields = NO_INPUT, *, id: str | None = None
+        self,
+        saga: Saga[In, Out] | str,
+        input: In | Fields = NO_INPUT,
+        *,
+        id: str | None = None,
+        budget: Mapping[str, float] | None = None,
     ) -> Run[Out]:
         """Starts a run and executes it in this process, like `run`. Async steps use your event loop."""
         [run_id] = await asyncio.to_thread(
-            lambda: start.prepare_to_run(self._runtime, saga, input, id).start()
+            lambda: start.prepare_to_run(self._runtime, saga, input, id, budget).start()
         )
         following, current = runs_to_execute(self._runtime, run_id), run_id
         while current:
@@ -445,6 +462,31 @@ class Orchestrator:
         resolution = ResolutionInput(action, by, reason, despite_progress=despite_progress, versions=versions)
         return escalations.resolve_many(self._runtime, ids, resolution, rate, dry_run=dry_run)
 
+    def questions(
+        self,
+        *,
+        saga: Saga | str | None = None,
+        run: Run | str | None = None,
+        labels: Mapping[str, LabelValue] | None = None,
+        approver: str | None = None,
+        after: str | None = None,
+        limit: int = 100,
+    ) -> list[Question]:
+        """Returns the matching open questions, which runs have asked with `ctx.ask`, oldest first.
+
+        `run` selects those of a run and its descendants, and `approver` those that this person may answer.
+        To get the next page, pass the id of the previous page's last question as `after`.
+        """
+        run_id = run.id if isinstance(run, Run) else run
+        wanted = questions.question_filter(self._runtime, saga, run_id, labels, approver, after)
+        return questions.list_open(self._runtime, wanted, limit)
+
+    def question(self, id: str) -> Question:
+        """Returns the question with this id, even if it is no longer open."""
+        return questions.asked_at(self._runtime, *parse_question_id(id))
+
+    aquestions = awaitable(questions)
+    aquestion = awaitable(question)
     aget = awaitable(get)
     aruns = awaitable(runs)
     aescalations = awaitable(escalations)

@@ -1,7 +1,7 @@
 """This module defines `Run`, the handle on one run, and how it sends commands and waits for the run's end."""
 
 import builtins
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from dataclasses import replace
 from datetime import datetime
 from functools import partial
@@ -13,6 +13,7 @@ from orchestrator import current_attempt
 from orchestrator.app import start
 from orchestrator.app.argument_checks import event_filter, name_or_none, point
 from orchestrator.app.runtime import Runtime
+from orchestrator.app.streams import ChunkIterator, StreamReader, create_link
 from orchestrator.async_wrappers import Waiting, await_on, awaitable, block_on, polling
 from orchestrator.durations import Duration, timeout_or_none
 from orchestrator.engine.external_transaction import ExternalTransaction
@@ -26,6 +27,7 @@ from orchestrator.history.explain import Explanation, RunAnalysis
 from orchestrator.history.replay import Change, Frame
 from orchestrator.limits import MAX_COUNT, check_expected_version, check_int, check_name, check_text
 from orchestrator.queries import runs
+from orchestrator.queries.chunks import Chunk
 from orchestrator.queries.run_search import no_such_run
 from orchestrator.queries.run_status import RunStatus, step_with_result
 from orchestrator.queries.runs import BriefStatus
@@ -53,6 +55,7 @@ SIGNIFICANT_EVENTS = sorted(
     {"EscalationResolved"}
     | state_machine.WHOLE_RUN_EVENTS
     - {"RunStarted", "RunReleased", "RunQueued", "RunReopened", "RunContinued", "SignalKept"}
+    - {"DescendantSpent", "DecisionEscalationReported"}
 )
 
 
@@ -145,6 +148,41 @@ class Run(Generic[Out]):
     async def apublished(self, name: str, timeout: Duration | None = None, *, type: Any = None) -> Any:
         """Returns or waits for a published value. This is the async form of `published`."""
         return await await_on(_wait_for_published(self._runtime, self._stream, name, timeout, type))
+
+    def stream(
+        self,
+        name: str = "output",
+        after: str | None = None,
+        *,
+        timeout: Duration | None = None,
+        type: Any = None,
+    ) -> Iterator[Chunk]:
+        """Yields the chunks of one of the run's output streams as they are written, until the run ends.
+
+        It begins with the first chunk, or after the chunk whose `cursor` is `after`. Each value is decoded as
+        `type`, and is plain JSON without it. Raises `TimeoutError` if nothing comes for `timeout`.
+        """
+        return ChunkIterator(StreamReader(self._runtime, self.id, name, after), timeout, type).blocking()
+
+    def astream(
+        self,
+        name: str = "output",
+        after: str | None = None,
+        *,
+        timeout: Duration | None = None,
+        type: Any = None,
+    ) -> AsyncIterator[Chunk]:
+        """Yields the chunks of an output stream to `async for`. This is the async form of `stream`."""
+        return ChunkIterator(StreamReader(self._runtime, self.id, name, after), timeout, type).awaiting()
+
+    def stream_link(self, name: str = "output", *, expires: Duration = 300) -> str:
+        """Returns a path on the HTTP server at which a browser can read this stream, and nothing else.
+
+        The link needs no token, and works for `expires`, which is at most a day.
+        """
+        return create_link(self._runtime, self.id, name, expires)
+
+    astream_link = awaitable(stream_link)
 
     def _brief_status(self) -> BriefStatus:
         return _read_brief_status(self._runtime, self._stream)

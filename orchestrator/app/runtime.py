@@ -15,6 +15,7 @@ from orchestrator.coordination.facts import writes as fact_writes
 from orchestrator.coordination.requester import RemoteRequester, Requester
 from orchestrator.durations import Duration, micros, seconds
 from orchestrator.engine import queues
+from orchestrator.engine.chunk_notifier import ChunkNotifier
 from orchestrator.engine.group_commit import Engine
 from orchestrator.engine.notifier import RunNotifier
 from orchestrator.engine.transaction import Transaction
@@ -34,6 +35,7 @@ from orchestrator.store.archive_and_artifacts import FolderName, Folders, Storag
 from orchestrator.store.connection import Connection
 from orchestrator.store.database import Database
 from orchestrator.thread_pool import ThreadPool
+from orchestrator.worker.chunk_timer import ChunkTimer
 from orchestrator.worker.config import AppConfig
 from orchestrator.worker.middleware_and_lifespan import Lifespan, Middleware
 from orchestrator.worker.paused_passes import PausedPasses
@@ -60,8 +62,9 @@ class AppOptions:
     redactor: Redactor
     folders: Folders
     retention: Retention | None
-    # Returns the `Run` with an id. That class needs this module, so this module cannot import it.
+    # These return a `Run` and a `Question`. Those classes need this module, so it cannot import them.
     run_handle: "Callable[[Runtime, str], Any]"
+    question_handle: "Callable[[Runtime, str, int], Any]"
 
 
 class Runtime:
@@ -117,6 +120,11 @@ class Runtime:
     def notifier(self) -> RunNotifier:
         self._rebuild_after_fork()
         return self._notifier
+
+    @property
+    def chunk_notifier(self) -> ChunkNotifier:
+        self._rebuild_after_fork()
+        return self._chunk_notifier
 
     @property
     def engine(self) -> Engine:
@@ -232,9 +240,12 @@ class Runtime:
             views=options.views,
             redactor=options.redactor,
             paused=PausedPasses(engine),
+            chunk_timer=ChunkTimer(),
             run_handle=partial(options.run_handle, self),
+            question_handle=partial(options.question_handle, self),
         )
         self._notifier = RunNotifier(engine)
+        self._chunk_notifier = ChunkNotifier(engine)
         if self.broker_binding is not None:
             self.broker_binding.attach(engine)
         self._pid = os.getpid()

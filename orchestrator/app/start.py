@@ -31,6 +31,7 @@ from orchestrator.limits import (
     MAX_STARTS,
     MAX_STARTS_BYTES,
     bounded,
+    check_budget,
     check_choice,
     check_int,
     check_key_or_affinity,
@@ -223,6 +224,7 @@ def prepare(
     labels: object = None,
     delay: Duration | None = None,
     priority: int = 0,
+    budget: object = None,
 ) -> PreparedStarts:
     """Checks and encodes the arguments for new runs of one saga, and gives each run an id."""
     saga, codec = program.graph.plan.saga, program.input
@@ -232,7 +234,9 @@ def prepare(
     # Inside a step, a run's id is replaced later, so its trace cannot begin yet.
     new, moment_us, spans = [], now_us(), None if current_attempt.current.get() else tracing.spans()
     random = os.urandom(24 * len(requests))
-    options = {"labels": checked_labels, "priority": priority, "delay": delay_s}
+    options: dict[str, Any] = {"labels": checked_labels, "priority": priority, "delay": delay_s}
+    if limits := check_budget(budget):
+        options["budget"] = limits
     for index, request in enumerate(requests):
         stored = _encode_input(runtime, codec, request)
         entropy = random[index * 24 : index * 24 + 24].hex()
@@ -243,7 +247,7 @@ def prepare(
             else check_name(request.id, "The id")
         )
         command = StartRun(saga, entropy[:32], stored, checked_labels, priority, delay_s, options=options)
-        command.trace = spans.begin(saga, run_id) if spans else None
+        command.trace, command.budget = spans.begin(saga, run_id) if spans else None, limits
         new.append(PendingRun(RUN_PREFIX + run_id, command, may_exist=request.id is not None))
     return PreparedStarts(runtime, program, new)
 
@@ -291,13 +295,15 @@ def _first_inputs(connection: Connection, streams: list[str]) -> dict[str, Any]:
     return inputs
 
 
-def prepare_to_run(runtime: Runtime, saga: Saga | str, input: Any, run_id: str | None) -> PreparedStarts:
+def prepare_to_run(
+    runtime: Runtime, saga: Saga | str, input: Any, run_id: str | None, budget: object = None
+) -> PreparedStarts:
     """Prepares the start of a run that `Orchestrator.run` will execute in this process.
 
     The id may be that of an existing run, even if that run was started with a delay.
     """
     request = StartRequest(input, run_id, "The input")
-    return with_any_delay(prepare(runtime, runtime.registry.find(saga), [request]))
+    return with_any_delay(prepare(runtime, runtime.registry.find(saga), [request], budget=budget))
 
 
 def with_any_delay(prepared: PreparedStarts) -> PreparedStarts:
@@ -492,7 +498,7 @@ def prepare_rerun(
     program = runtime.registry.latest(original.saga) or runtime.registry.with_policies(without_code(graph))
     description = f"The input of run {run_id!r}"
     request = StartRequest(program.input.decode(original.input, description), new_id, description)
-    prepared = prepare(runtime, program, [request], original.labels)
+    prepared = prepare(runtime, program, [request], original.labels, budget=original.budget)
     command = prepared.new[0].command
     command.priority, command.rerun_of = original.priority, run_id
     command.key, command.assign = original.key, original.assign

@@ -7,6 +7,7 @@ their timers.
 """
 
 from orchestrator.coordination import owned_resources, wake_ups
+from orchestrator.coordination.decisions import escalation_hooks
 from orchestrator.coordination.decisions import queries as decision_queries
 from orchestrator.coordination.decisions import writes as decision_writes
 from orchestrator.coordination.entities import writes as entity_writes
@@ -64,6 +65,10 @@ def process(transaction: Transaction, stream_id: str, entries: list[str], actor:
         elif version := current_version(transaction, stream_id):
             # Any new outbox entry that this leaves goes to the back, so it delays no other entry.
             made_progress = wake_ups.wake(transaction, stream_id, version, actor)
+        elif stream_id.startswith(DECISION_PREFIX) and (
+            decision := transaction.decisions.get(stream_id.removeprefix(DECISION_PREFIX))
+        ):
+            escalation_hooks.report(transaction, decision, actor)
     except Busy:
         return False
     except Unreadable as error:

@@ -15,7 +15,13 @@ from orchestrator.events.envelope import DECISION_PREFIX, FACT_PREFIX, RUN_PREFI
 from orchestrator.events.types import Payload, ScheduleFired, ScheduleSet
 from orchestrator.queries.projection_rows import RunFields, TaskFields
 from orchestrator.queries.run_counts import OUTCOMES
-from orchestrator.queries.run_status import RunStatus, describe_waits, selected_signals, status_of
+from orchestrator.queries.run_status import (
+    RunStatus,
+    describe_waits,
+    question_entry,
+    selected_signals,
+    status_of,
+)
 from orchestrator.rules import cron
 from orchestrator.rules.lanes import shorten
 from orchestrator.rules.state import ChildState, RunState, TaskState, WaitState
@@ -28,7 +34,17 @@ from orchestrator.store.tables import LABEL_PAIRS, LABELS, PUBLISHED, REGISTERS,
 
 _RUNS = Insert(
     RUNS,
-    replace=("status", "outcome", "ended_us", "error_step", "error", "awaits", "compacted", "unconsumed"),
+    replace=(
+        "status",
+        "outcome",
+        "ended_us",
+        "error_step",
+        "error",
+        "awaits",
+        "compacted",
+        "unconsumed",
+        "spent",
+    ),
 )
 _TASKS = Insert(TASKS, replace=columns_from(TASKS, "phase"))
 _LABELS = Insert(LABELS)
@@ -193,6 +209,8 @@ def run_row(stream: str, origin: int, state: RunState, *, whole: bool = True) ->
         _json(state.input) if whole else "",
         _json(state.unconsumed) if state.unconsumed else None,
         state.readable_from or None,
+        _json(state.budget) if state.budget else None,
+        _json(state.spent) if state.spent else None,
     )
 
 
@@ -255,6 +273,8 @@ def awaits_entry(stream: str, after_version: int) -> str:
 def _task_awaits(wait: WaitState) -> str:
     if wait.topic is not None:
         return awaits_entry(awaited_stream(wait), wait.after_version)
+    if wait.question is not None:
+        return question_entry(wait.since_us, wait.version)
     if wait.signals:
         return f"signal:{wait.signals[0]}" if len(wait.signals) == 1 else selected_signals(wait.signals)
     if wait.kind == "sleep":

@@ -5,7 +5,7 @@ Every command on a run goes through `Transaction.run`. The group commit, a calle
 """
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -22,6 +22,9 @@ from orchestrator.errors import Conflict
 from orchestrator.events.envelope import DECISION_PREFIX, PLAN_PREFIX, RUN_PREFIX, NewRecord, new_record
 from orchestrator.events.types import (
     Checkpointed,
+    ChunksRetracted,
+    ChunksWritten,
+    DescendantSpent,
     InputReplaced,
     LabelsSet,
     Payload,
@@ -29,6 +32,7 @@ from orchestrator.events.types import (
     RunContinued,
     RunEnded,
     RunStarted,
+    Spent,
     StepCalled,
     TaskAssigned,
     TaskClaimed,
@@ -68,7 +72,7 @@ _TASK_ONLY_EVENTS = frozenset(
     {TaskEnqueued, StepCalled, TaskAssigned, TaskStolen, TaskClaimed, TaskCompleted}
 )
 # These events end no other worker's claim, and set no timer beyond those that their task's row shows.
-_ROUTINE_EVENTS = _TASK_ONLY_EVENTS | {RunStarted, RunEnded, Checkpointed}
+_ROUTINE_EVENTS = _TASK_ONLY_EVENTS | {RunStarted, RunEnded, Checkpointed, Spent, DescendantSpent}
 _REPLACING_EVENTS = frozenset({InputReplaced, RunContinued, LabelsSet, ValuePublished})
 # A transaction lists the tasks that it leaves ready, up to this many.
 _MAX_LISTED_READY = 1_024
@@ -120,6 +124,8 @@ class Transaction:
         self.changed: dict[str, Stream] = {}
         # The runs that have ended or escalated, for the callers that wait on them.
         self.settled: list[Stream] = []
+        # Some run's output stream has changed.
+        self.has_chunks = False
         # The lanes in which this transaction has left a task ready.
         self.ready_lanes: set[str] = set()
         # The tasks that were ready when they were written, or None if there were too many to list.
@@ -288,11 +294,16 @@ class Transaction:
         Call it before claiming the child's pivot step, which cannot be undone. After that claim, the
         ancestors can no longer be undone either.
         """
+        for ancestor in self.ancestors(stream):
+            self.apply_run_timeout(ancestor, actor)
+
+    def ancestors(self, stream: Stream) -> Iterator[Stream]:
+        """Loads and yields the runs above a locked run, from its parent upwards."""
         while stream.state.lineage is not None:
             self.load([parent_id := RUN_PREFIX + stream.state.lineage.parent])
             if (parent := self.find(parent_id)) is None:
                 return
-            self.apply_run_timeout(stream := parent, actor)
+            yield (stream := parent)
 
     def defer_to_outbox(self, stream_id: str) -> None:
         """Leaves an outbox entry, so that a worker does this stream's follow-up work later."""
@@ -458,6 +469,11 @@ class Transaction:
         stream.size_bytes += len(record.data) + BYTES_PER_EVENT
         was_undoing = state.stop_us is not None
         evolve(state, event, now_us)
+        if kind is ChunksWritten or kind is ChunksRetracted:
+            # These change no row.
+            self.has_chunks = True
+            self.connection.notify("chunks")
+            return
         if kind in _REPLACING_EVENTS:
             stream.on_replacing(event)
         if task_id is not None:

@@ -219,6 +219,11 @@ def list_names(names: Collection[str]) -> str:
     return ", ".join(map(show_choice, islice(names, _MAX_NAMES))) + more
 
 
+def list_amounts(amounts: Mapping[str, float]) -> str:
+    """Returns a budget or some spending in words, such as "1,200 tokens, 0.25 dollars"."""
+    return ", ".join(f"{amount:,} {name}" for name, amount in amounts.items()) or "nothing"
+
+
 def _describe_run_event(event: Payload, details: EventDetails) -> Description | str | None:
     run = f"run {details.subject}"
     match event:
@@ -258,6 +263,10 @@ def _describe_run_event(event: Payload, details: EventDetails) -> Description | 
             return f"{ended}. No step consumed these signals: {signals}" if signals else ended
         case types.RunReopened():
             return "the run was reopened, since there was more to undo"
+        case types.DescendantSpent():
+            return f"its descendant, run {event.run!r}, spent {list_amounts(event.amounts)}"
+        case types.DecisionEscalationReported():
+            return Description(f"decision {event.decision!r} had escalated to an operator", event.why)
         case snapshots.RunSnapshot():
             return f"the run had ended as {event.status}, and was compacted. `explain` has its history"
     return None
@@ -332,6 +341,16 @@ def _describe_task_event(event: TaskEvent, details: EventDetails) -> Description
             return f"{task} set the labels {list_names(event.labels)}"
         case types.ValuePublished():
             return f"{task} published {event.key!r}{details.value(' = ', event.value)}"
+        case types.ChunksWritten():
+            chunks = counted(len(event.values), "chunk")
+            return f"{task} wrote {chunks} to stream {event.name!r}{details.value(': ', event.values)}"
+        case types.ChunksRetracted():
+            return f"{task} had {counted(event.count, 'chunk')} retracted from stream {event.name!r}"
+        case types.Spent():
+            verb, over = "was not allowed to spend" if event.refused else "spent", event.overrun
+            budget = over and f"{list_amounts({over.name: over.budget})} of run {over.run!r}"
+            spent = f"{task} {verb} {list_amounts(event.amounts)}"
+            return f"{spent}, past the budget of {budget}" if budget else spent
         case types.StateChanged():
             return f"{task} changed its entity's state{details.value(' to ', event.state)}"
         case types.StepSkipped():
@@ -357,6 +376,13 @@ def _describe_task_event(event: TaskEvent, details: EventDetails) -> Description
             return f"{task} became the owner of {event.owned.kind} {event.owned.id!r}"
         case types.Emitted():
             return _emission(task, event.type, event.data, details)
+        case types.WaitStarted() if event.question:
+            whom = f" of {list_names(event.question.approvers)}" if event.question.approvers else ""
+            asked = f"{task} asked a question{whom}{details.value(' about ', event.question.subject)}"
+            return Description(asked, event.question.text)
+        case types.WaitEnded() if event.answer:
+            answered = f"answered the question of {task}{details.value(' with ', event.answer.value)}"
+            return Description(answered, event.answer.reason, event.answer.by, via(event.answer.by, actor))
         case types.WaitStarted():
             return f"{task} began to wait for {_awaited(event)}"
         case types.WaitEnded(outcome="failed", call=str()):

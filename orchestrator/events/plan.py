@@ -116,6 +116,17 @@ class Plan(_FrozenModel):
     on_end: ActionPlan | None = None
     on_escalation: ActionPlan | None = None
     workflow: bool = False
+    on_question: ActionPlan | None = None
+
+    @property
+    def hooks(self) -> dict[str, ActionPlan]:
+        """The hooks that the saga has, by name."""
+        all_hooks = {
+            "on_end": self.on_end,
+            "on_escalation": self.on_escalation,
+            "on_question": self.on_question,
+        }
+        return {name: hook for name, hook in all_hooks.items() if hook}
 
     def digest(self) -> str:
         """Returns the hash of the plan's content, which serves as the plan's id."""

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, StringConstraints
 
 from orchestrator.events.plan import StepPlan
-from orchestrator.events.types import Failure, Outcome, Payload, Role, UndoOutcome
+from orchestrator.events.types import Amounts, Failure, Outcome, Payload, Role, UndoOutcome
 
 # A SHA-256 in hexadecimal. Hashes are used as file names, so the pattern keeps out any other path.
 Hash = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]
@@ -118,7 +118,8 @@ class RunSnapshot(Payload):
     `via` maps that claim's fencing token to the access token's name.
 
     If the run's input or labels have changed since its first event, `input` is a list of the one latest
-    input, and `labels` has all the labels. `published` has the run's published values, by name.
+    input, and `labels` has all the labels. `published` has the run's published values, by name. `spent` is
+    what the run and its descendants have spent.
     """
 
     through: int
@@ -150,6 +151,7 @@ class RunSnapshot(Payload):
     input: list[Any] = []
     labels: dict[str, str] | None = None
     published: dict[str, Any] = {}
+    spent: Amounts = {}
 
 
 class ArchiveWritten(Payload):

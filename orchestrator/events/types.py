@@ -20,9 +20,19 @@ FailureKind = Literal["error", "permanent", "breaker", "loop", "other"]
 EscalationReason = Literal["policy", "pivot", "mismatch", "exhausted", "loop", "limit"]
 Action = Literal["retry", "complete", "skip", "compensate", "abandon"]
 WaitKind = Literal[
-    "sleep", "signal", "gather", "first", "select", "fact", "decision", "entity", "undo", "outcomes"
+    "sleep",
+    "signal",
+    "question",
+    "gather",
+    "first",
+    "select",
+    "fact",
+    "decision",
+    "entity",
+    "undo",
+    "outcomes",
 ]
-WaitOutcome = Literal["elapsed", "signalled", "completed", "failed", "met", "timed_out"]
+WaitOutcome = Literal["elapsed", "signalled", "answered", "completed", "failed", "met", "timed_out"]
 DeferralScope = Literal["task", "key", "queue"]
 # An external agent takes tasks with `claim`. A guest works inside `run` or `drain`, and has no backlog.
 WorkerKind = Literal["worker", "agent", "guest"]
@@ -30,6 +40,8 @@ ChildOrder = Literal["start", "stop", "undo", "abandon"]
 # What a checkpoint stands for: a function's value, a write that the engine made with it, or any other
 # request to the engine, such as a marker claim or a signal.
 CheckpointKind = Literal["value", "write", "request"]
+# What has been spent, or may be spent, by the name of each thing that is counted, such as "tokens".
+Amounts = dict[str, int | float]
 Permission = Literal["read", "work", "signal", "operate"]
 
 
@@ -73,11 +85,50 @@ class Owned(BaseModel):
 
 
 class Lineage(BaseModel):
-    """A `Lineage` gives a child run's place in its run tree. The root run has depth 0."""
+    """A `Lineage` gives a child run's place in its run tree. The root run has depth 0.
+
+    `after` has the name and the run id of each child of the same parent that this run comes after.
+    `has_budget` says whether any run above this one has a budget.
+    """
 
     parent: str
     root: str
     depth: int
+    after: list[tuple[str, str]] = []
+    has_budget: bool = False
+
+
+class AskedQuestion(BaseModel):
+    """An `AskedQuestion` is what a task has asked a person, about `subject`.
+
+    The answer must fit the JSON Schema `answer_schema`, which comes from the Python class `answer_class` if
+    that is set. Only the `approvers` may answer, or anyone if that is null. If the task has refused an
+    earlier answer and asks again, `refusal` says why.
+    """
+
+    text: str
+    subject: Any = None
+    answer_schema: dict[str, Any]
+    answer_class: str | None = None
+    approvers: list[str] | None = None
+    refusal: str | None = None
+
+
+class GivenAnswer(BaseModel):
+    """A `GivenAnswer` is the answer to a question, with the name of the person who gave it."""
+
+    value: Any
+    by: str
+    reason: str = ""
+
+
+class Overrun(BaseModel):
+    """An `Overrun` says that spending takes the sum for `name` to `spent`, past the `budget` of `run`."""
+
+    run: str
+    name: str
+    spent: int | float
+    budget: int | float
 
 
 class Source(BaseModel):
@@ -112,7 +163,7 @@ class RunStarted(Payload):
     Idempotency keys and retry jitter are derived from `seed`. `delay` is in seconds. A child run that is
     `gated` does nothing until its `RunReleased` event. A standalone task (a run of one step, with no saga
     declared) may have a fairness `key`, and may be assigned to the worker named by `assign`. `trace` is the
-    W3C traceparent of the run's spans.
+    W3C traceparent of the run's spans. `budget` limits what the run and its descendants may spend.
     """
 
     saga: str
@@ -129,6 +180,7 @@ class RunStarted(Payload):
     assign: str | None = None
     source: Source | None = None
     trace: str | None = None
+    budget: Amounts | None = None
 
 
 class UndoStarted(Payload):
@@ -173,7 +225,7 @@ class RunContinued(Payload):
     """The workflow began again with `input`. All that it did up to the version `through` is final.
 
     `fences` and `tasks` are the highest fencing token and task number so far. The run times out at
-    `deadline_us`, in microseconds since 1970 UTC.
+    `deadline_us`, in microseconds since 1970 UTC. `spent` is what the run and its descendants have spent.
 
     If the event `stands_alone`, it repeats all that the run keeps, so that a worker need not read the earlier
     events. `signal_ids` then has the name, id and payload's hash of the latest signals that had an id, and
@@ -189,6 +241,7 @@ class RunContinued(Payload):
     labels: dict[str, str] = {}
     signal_ids: list[tuple[str, str, str]] = []
     published: list[str] = []
+    spent: Amounts = {}
 
 
 class SignalKept(Payload):
@@ -224,6 +277,25 @@ class RunReopened(Payload):
 
     Either a worker reported on a task after losing its claim, or a parent or child run is being undone.
     """
+
+
+class DescendantSpent(Payload):
+    """The descendant `run` spent these `amounts`, which count towards this run's sums too."""
+
+    run: str
+    amounts: Amounts
+
+
+class DecisionEscalationReported(Payload):
+    """A vote or consensus that `step` opened or waits for has escalated, so `on_escalation` is called.
+
+    `escalation` is the version of the event with which `decision` escalated, and `why` is its reason.
+    """
+
+    decision: str
+    escalation: int
+    step: str | None = None
+    why: str
 
 
 class TaskEvent(Payload):
@@ -479,6 +551,48 @@ class ValuePublished(CallEvent):
     value: Any = None
 
 
+class ChunksWritten(TaskEvent):
+    """The task wrote `values` to the run's output stream `name`, each as one chunk.
+
+    `within` names the checkpoint whose function wrote them, if one did.
+    """
+
+    fence: int
+    name: str
+    within: str = ""
+    values: list[Any]
+
+
+class ChunksRetracted(TaskEvent):
+    """The last `count` chunks that the task wrote to the output stream `name` are no longer part of it.
+
+    Their attempt, or their checkpoint `within`, has failed, or the task has since written others in their
+    place. The first of them is the value at the index `offset` in the event of the version `since`.
+    """
+
+    name: str
+    within: str = ""
+    count: int
+    since: int
+    offset: int = 0
+
+
+class Spent(TaskEvent):
+    """The task spent these `amounts`. They count even if the attempt fails, or has lost its claim.
+
+    `key` lets the task recognise this spending when it runs again, and `within` names the checkpoint whose
+    function spent it, if one did. `overrun` is set if the task got `BudgetExceeded`. If the spending was
+    `refused`, it does not count.
+    """
+
+    fence: int
+    key: str
+    within: str = ""
+    amounts: Amounts
+    overrun: Overrun | None = None
+    refused: bool = False
+
+
 class StateChanged(TaskEvent):
     """An entity's handler returned with this new `state`, which takes effect when the run completes."""
 
@@ -592,7 +706,8 @@ class WaitStarted(CallEvent):
     `topic` is the id of the awaited vote, consensus or auction, or the key of a fact (a shared value) whose
     version must exceed `after_version`, or the id of the run of an entity's handler. `calls` names called
     steps, as `StepCalled.name` does. A `select` waits for the first of its `signals`, `children` and `calls`.
-    An `undo` begins to undo its `children` and `calls`, and waits for that.
+    An `undo` begins to undo its `children` and `calls`, and waits for that. The kind `question` waits for a
+    person's answer to `question`.
 
     If the task's role is `wait`, it waits on behalf of another task, which keeps its claim, `fence`. The kind
     `outcomes` waits until more than `after_version` of the task's called steps and such waits have ended,
@@ -607,6 +722,7 @@ class WaitStarted(CallEvent):
     calls: list[str] = []
     topic: str | None = None
     after_version: int = 0
+    question: AskedQuestion | None = None
 
 
 class WaitEnded(TaskEvent):
@@ -615,7 +731,7 @@ class WaitEnded(TaskEvent):
     The outcome `signalled` consumes the oldest signal of the awaited name, which in a `select` is `signal`.
     `child` is the child run, or `call` the called step, that decided the outcome. A successful wait for a
     fact (a shared value) or for a decision (such as a vote) ends as `met`, and `version` is then the version
-    of that fact or decision.
+    of that fact or decision. The outcome `answered` comes with the `answer` to a question.
     """
 
     name: str
@@ -624,6 +740,7 @@ class WaitEnded(TaskEvent):
     child: str | None = None
     call: str | None = None
     version: int = 0
+    answer: GivenAnswer | None = None
 
 
 class ChildSpawned(CallEvent):

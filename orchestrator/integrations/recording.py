@@ -3,6 +3,7 @@
 Each call is a checkpoint, so a replay of the agent's loop gets the stored result without making the call.
 """
 
+import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -14,6 +15,7 @@ from orchestrator.worker.context.context import AttemptContext
 
 # The pause after a provider's 429 that does not say how long to wait.
 _DEFAULT_PAUSE_S = 5
+_USAGE_NAMES = "tokens", "input_tokens", "output_tokens", "requests"
 
 
 def running_context() -> AttemptContext | None:
@@ -37,12 +39,29 @@ async def arecord(ctx: AttemptContext, label: str, identity: Any, call: Callable
     return await ctx._checkpoints.acheckpoint(_name(ctx, label, identity), call, Any, is_required=True)
 
 
+def name_of_call(ctx: AttemptContext) -> str:
+    """Returns the name under which the recorded call that is running will be stored."""
+    return ctx._record.current.name
+
+
+def retract(ctx: AttemptContext, call_name: str, stream: str) -> None:
+    """Retracts the chunks of a stored call, whose answer has turned out to be of no use."""
+    ctx._calls.suspension.chunk_buffer().retract(call_name, stream)
+
+
 def require_budget(ctx: AttemptContext) -> None:
-    """Raises `BudgetExceeded` if the run has no tokens or requests left. Call it before a model's request."""
+    """Raises `BudgetExceeded` if the run has no tokens or requests left.
+
+    Call it inside the recorded call, just before the model's request.
+    """
+    if ctx._state.claim.state.has_budget:
+        ctx._spending.require_left(_USAGE_NAMES)
 
 
 async def arequire_budget(ctx: AttemptContext) -> None:
     """The async counterpart of `require_budget`."""
+    if ctx._state.claim.state.has_budget:
+        await asyncio.to_thread(require_budget, ctx)
 
 
 def spend_usage(ctx: AttemptContext, input_tokens: int, output_tokens: int) -> None:
@@ -51,6 +70,10 @@ def spend_usage(ctx: AttemptContext, input_tokens: int, output_tokens: int) -> N
     It does not block. The usage is stored when the recorded call ends, even if that fails. If it takes the
     run past its budget, the recorded call then raises `BudgetExceeded`.
     """
+    call, amounts = ctx._record.current, (input_tokens + output_tokens, input_tokens, output_tokens, 1)
+    assert call.outer is not None, "usage is spent inside a recorded call"
+    earlier = call.usage or {}
+    call.usage = {name: earlier.get(name, 0) + each for name, each in zip(_USAGE_NAMES, amounts, strict=True)}
 
 
 def retry_after(headers: Mapping[str, str] | None) -> RetryAfter:

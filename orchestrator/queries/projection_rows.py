@@ -26,6 +26,8 @@ class RunFields(NamedTuple):
     input: str
     unconsumed: str | None
     continued: int | None
+    budget: str | None
+    spent: str | None
     version: int
 
 

@@ -179,7 +179,7 @@ def configured_or_planned_names(connection: Connection) -> Iterator[str]:
         if log.has_any(connection, QUEUE_PREFIX + name, 0, ["QueueConfigured"]):
             yield name
     for plan in _plans(connection):
-        actions = [plan.on_end, plan.on_escalation, *(each for s in plan.steps for each in (s.do, s.undo))]
+        actions = [*plan.hooks.values(), *(each for s in plan.steps for each in (s.do, s.undo))]
         yield from (action.queue for action in actions if action)
 
 

@@ -14,6 +14,7 @@ from orchestrator.events.envelope import RUN_PREFIX
 from orchestrator.queries.projection_rows import RunFields, TaskFields
 from orchestrator.rules.graph import Graph
 from orchestrator.rules.lanes import shorten
+from orchestrator.rules.questions import question_id
 from orchestrator.rules.state import Phase, Status
 from orchestrator.saga import codec_metadata
 
@@ -31,6 +32,7 @@ _WAITS_WITH_TOPIC = {
 _MAX_NAMED = 5
 # The `awaits` column of a task that waits for the first of several signals begins with this.
 SELECT_PREFIX = "signals:"
+QUESTION_PREFIX = "question:"
 
 StepPhase: TypeAlias = Phase | Literal["pending", "preparing", "compensating", "compensated"]
 Progress: TypeAlias = tuple[float, float | None]
@@ -106,7 +108,8 @@ class RunStatus(_WithStoredJson):
 
     `version` is the version of the run's latest event. `input` and the steps' results are plain JSON. Once
     the run has ended, `unconsumed_signals` counts, by name, the signals that the run accepted and no step
-    consumed.
+    consumed. `spent` has the sums that the run and its descendants have spent, and `budget` the run's own
+    limits on those.
 
     `steps` also has each call of a step: "charge" is the first call of that step, and "charge#2" the second.
     The last entry always holds the run's result. In a workflow, that entry stands for the function itself.
@@ -128,6 +131,8 @@ class RunStatus(_WithStoredJson):
     # that a replayed status equals the current one.
     waiting_for: str | None = field(default=None, compare=False)
     unconsumed_signals: dict[str, int] = field(default_factory=dict)
+    spent: dict[str, int | float] = field(default_factory=dict)
+    budget: dict[str, int | float] = field(default_factory=dict)
 
 
 _PENDING = StepStatus()
@@ -172,6 +177,8 @@ def status_of(
         steps=steps,
         waiting_for=waiting_for,
         unconsumed_signals=from_json(run.unconsumed) if run.unconsumed else {},
+        spent=from_json(run.spent) if run.spent else {},
+        budget=from_json(run.budget) if run.budget else {},
     )._with_stored_json(run.input)
 
 
@@ -320,7 +327,7 @@ def describe_waits(run: RunFields, tasks: Iterable[TaskFields], others: Iterable
     waits = [(task.awaits or "", task.due_us) for task in tasks if task.awaits not in (None, "calls:")]
     if run.awaits:
         waits.append((run.awaits, None))
-    phrases = list(dict.fromkeys([*others, *(_describe_wait(*wait) for wait in waits)]))
+    phrases = list(dict.fromkeys([*others, *(_describe_wait(run, *wait) for wait in waits)]))
     more = [f"{len(phrases) - _MAX_NAMED:,} more"] if len(phrases) > _MAX_NAMED else []
     return "; ".join(phrases[:_MAX_NAMED] + more) or None
 
@@ -330,13 +337,26 @@ def selected_signals(names: Iterable[str]) -> str:
     return SELECT_PREFIX + "".join(f"\n{shorten(name)}" for name in names) + "\n"
 
 
+def question_entry(asked_us: int, version: int) -> str:
+    """Returns the `awaits` column of a task that waits for an answer. The oldest question sorts first."""
+    return f"{QUESTION_PREFIX}{asked_us:019}:{version:010}"
+
+
+def asked_version(awaits: str) -> int:
+    """Returns the version of the event that asked a question, given its task's `awaits` column."""
+    return int(awaits.rpartition(":")[2])
+
+
 def format_time(at_us: int) -> str:
     """Formats a timestamp in microseconds as an ISO time in UTC, to the second."""
     return f"{to_datetime(at_us):%Y-%m-%dT%H:%M:%SZ}"
 
 
-def _describe_wait(awaits: str, due_us: int | None) -> str:
+def _describe_wait(run: RunFields, awaits: str, due_us: int | None) -> str:
     kind, _, name = awaits.partition(":")
+    if awaits.startswith(QUESTION_PREFIX):
+        id = question_id(run.stream.removeprefix(RUN_PREFIX), asked_version(awaits))
+        return f"an answer to question {id!r}"
     if kind == "sleep" and due_us is not None:
         return f"the end of sleep {name!r}, at {format_time(due_us)}"
     if awaits.startswith(SELECT_PREFIX):

@@ -59,8 +59,8 @@ class TokenRestriction:
 
         The token must allow the saga, and at least one of the queues that the saga uses.
         """
-        actions = (*(each for step in plan.steps for each in (step.do, step.undo)), plan.on_end)
-        queues = (each.queue for each in (*actions, plan.on_escalation) if each)
+        actions = (*(each for step in plan.steps for each in (step.do, step.undo)), *plan.hooks.values())
+        queues = (each.queue for each in actions if each)
         return self.has_saga(plan.saga) and (self.queues is None or any(map(self.has_queue, queues)))
 
     def allows_changing(self, plan: Plan, called: Iterable[StepPlan] = ()) -> bool:

@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from orchestrator.events import types as events
 from orchestrator.events.types import CallEvent, CheckpointKind, Emission, Payload, StepCalled, WaitKind
-from orchestrator.rules import outcomes
+from orchestrator.rules import outcomes, unsettled_output
 from orchestrator.rules.handler_registry import Command, decides, evolves
 from orchestrator.rules.state import CallState, RecordedAnswer, RecordedCall, RunState, StartedWork, TaskState
 from orchestrator.rules.tasks import is_from_holder, require_claim, task_event
@@ -27,6 +27,8 @@ MARKER_CLAIM_PREFIX = "claim "
 CANCELLED_PREFIX = "cancel of "
 # The answer "order 3" names the third call or wait of an async function to return or to be cancelled:
 ORDER_PREFIX = "order "
+# An answer that lists the calls that were made inside a checkpoint:
+INNER_CALLS_PREFIX = "inside "
 # A call of `ctx.commit`:
 COMMIT_PREFIX = "commit "
 # A call that released a marker:
@@ -198,8 +200,10 @@ def note_progress(task: TaskState, event: CallEvent | StepCalled) -> None:
     """Restarts the task's count of attempts if this `ctx` call lies further into the step than any before.
 
     Progress is judged by the call's position, and not by whether its name is new. Otherwise a step that names
-    a checkpoint at random would be retried forever.
+    a checkpoint at random would be retried forever. The call also settles the task's chunks and spending.
     """
+    if task.chunks or task.unsettled_spendings:
+        unsettled_output.settle(task, event.name if type(event) is events.Checkpointed else "")
     if event.place > list(task.furthest_place):
         task.furthest_place, task.uncounted_attempts, task.deferrals = event.place, task.attempts - 1, 0
 

@@ -12,9 +12,10 @@ from pydantic_core import to_json
 
 from orchestrator.errors import LimitExceeded
 from orchestrator.events import types as events
-from orchestrator.events.types import ChildOrder, Failure, Lineage, Outcome, Payload, UndoOutcome
+from orchestrator.events.types import Amounts, ChildOrder, Failure, Lineage, Outcome, Payload, UndoOutcome
 from orchestrator.limits import MAX_CHILD_DEPTH, MAX_CHILDREN, MAX_VALUE_BYTES
 from orchestrator.rules import checkpoints, outcomes, undo, unneeded_work
+from orchestrator.rules.budgets import AddDescendantSpending
 from orchestrator.rules.checkpoints import NO_TRACE, CallTrace
 from orchestrator.rules.graph import Graph
 from orchestrator.rules.handler_registry import Command, decides, evolves
@@ -42,6 +43,7 @@ class SpawnChild(Command):
     after: Sequence[str] = ()
     trace: CallTrace = NO_TRACE
     detached: bool = False
+    budget: Amounts | None = None
 
 
 @decides(SpawnChild)
@@ -286,6 +288,10 @@ def messages_for_relatives(
             messages.append(Message(event.child, _order_command(state, event)))
         elif type(event) in (events.RunEnded, events.RunReopened):
             update_parent = True
+        elif state.lineage and type(event) is events.Spent and not event.refused:
+            messages.append(Message(state.lineage.parent, AddDescendantSpending(state.id, event.amounts)))
+        elif state.lineage and type(event) is events.DescendantSpent:
+            messages.append(Message(state.lineage.parent, AddDescendantSpending(event.run, event.amounts)))
         elif type(event) is events.RunAbandoned:
             messages += _forward_abandon(state, [each for each in state.children.values() if each.status])
     if type(command) is ParentOrder and command.order == "abandon" and not (appended or state.abandoned):
@@ -308,13 +314,17 @@ def _forward_abandon(state: RunState, children: Iterable[ChildState]) -> list[Me
 
 def _start_command(state: RunState, command: SpawnChild, event: events.ChildSpawned) -> StartRun:
     root, depth = (state.lineage.root, state.lineage.depth) if state.lineage else (state.id, 0)
+    after = [(state.children[each].name, each) for each in event.after]
     return StartRun(
         saga=event.saga,
         seed=derive(state.seed, f"seed:{event.child}")[:16].hex(),
         input=command.input,
         labels=state.labels,
         priority=state.tasks[event.task].priority,
-        lineage=Lineage(parent=state.id, root=root, depth=depth + 1),
+        lineage=Lineage(
+            parent=state.id, root=root, depth=depth + 1, after=after, has_budget=state.has_budget
+        ),
+        budget=command.budget,
         gated=state.children[event.child].unmet_dependencies > 0,
         trace=state.trace,
     )

@@ -13,7 +13,15 @@ from orchestrator.errors import Refused
 from orchestrator.events import types as events
 from orchestrator.events.plan import TaskPolicy
 from orchestrator.events.types import DeferralScope, Emission, Failure, Payload
-from orchestrator.rules import checkpoints, failures, late_results, tasks, undo, unneeded_work
+from orchestrator.rules import (
+    checkpoints,
+    failures,
+    late_results,
+    tasks,
+    undo,
+    unneeded_work,
+    unsettled_output,
+)
 from orchestrator.rules.handler_registry import Command, always, decides, evolves
 from orchestrator.rules.seeds_and_hashes import same_value
 from orchestrator.rules.state import Route, RunState, TaskState
@@ -199,7 +207,7 @@ def _late_result(task: TaskState, command: CompleteTask) -> Payload:
 
 
 def _can_complete(state: RunState, event: events.TaskCompleted) -> bool:
-    if event.continues and not (state.graph.plan.workflow and state.tasks[event.task].node.index == 0):
+    if event.continues and not state.is_workflow(state.tasks[event.task]):
         return False
     return is_from_holder(state, event) and (event.role != "prepare" or _matches_listing(state, event))
 
@@ -331,6 +339,7 @@ def _on_deferred(state: RunState, event: events.TaskDeferred, at_us: int) -> Tas
         tasks.pause_attempt(state, task, at_us)
     # The step repeats the call that was deferred, so it gets its whole timeout again.
     task.paused_after_us = 0
+    unsettled_output.discard(state, task)
     task.deferrals += 1
     task.interruptions += 1
     checkpoints.forget(task, event.forgets, is_deferral=True)

@@ -28,6 +28,7 @@ def continue_as_new(state: RunState) -> list[Payload]:
         fences=state.fences,
         tasks=state.last_task,
         deadline_us=state.deadline_us,
+        spent=state.spent,
     )
     to_copy = state.buffered_signals + min(len(state.signal_ids), MAX_KEPT_SIGNAL_IDS) + len(state.published)
     if to_copy * _EVENTS_PER_COPIED_ENTRY > state.version - state.readable_from or _tasks_to_keep(state):
@@ -97,6 +98,7 @@ def _on_continued(state: RunState, event: events.RunContinued, at_us: int) -> No
     state.version = state.continued_version = event.through + 1
     state.input, state.has_new_input, state.has_new_labels = event.input, True, True
     state.fences, state.last_task, state.aged_from_us = event.fences, event.tasks, at_us
+    state.spent = event.spent
     if event.stands_alone:
         state.readable_from, state.labels = state.version, event.labels
         state.signal_ids = {(name, id): payload for name, id, payload in event.signal_ids}

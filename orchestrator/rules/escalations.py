@@ -1,6 +1,6 @@
 """This module decides how an operator may resolve a failure that a run has escalated, and to what effect."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, get_args
 
 from orchestrator.durations import micros
@@ -37,6 +37,31 @@ def _on_escalated(state: RunState, event: events.TaskEscalated, at_us: int) -> T
     if "on_escalation" in state.graph.hooks:
         state.hooks_to_call[task.node.name] = task, state.version
     return task
+
+
+@dataclass(slots=True)
+class ReportDecisionEscalation(Command):
+    """This command calls the run's `on_escalation` hook for a vote or a consensus that has escalated."""
+
+    decision: str
+    escalation: int
+    step: str | None
+    why: str
+
+
+@decides(ReportDecisionEscalation)
+def _report_decision(state: RunState, command: ReportDecisionEscalation, now_us: int) -> list[Payload]:
+    if (command.decision, command.escalation) in state.reported_decisions:
+        return []
+    return [events.DecisionEscalationReported(**asdict(command))]
+
+
+@evolves(
+    events.DecisionEscalationReported, valid_if=lambda state, event: "on_escalation" in state.graph.hooks
+)
+def _on_decision_reported(state: RunState, event: events.DecisionEscalationReported, at_us: int) -> None:
+    state.reported_decisions = [*state.reported_decisions, (event.decision, event.escalation)]
+    state.hooks_to_call["on_escalation", state.version] = None, state.version
 
 
 @dataclass(slots=True)

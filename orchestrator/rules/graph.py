@@ -56,8 +56,7 @@ class Graph:
             for name in node.after:
                 self.nodes[name].followers.append(node.name)
         self.roots = [node.name for node in self.nodes.values() if not node.after]
-        hooks = {"on_end": plan.on_end, "on_escalation": plan.on_escalation}
-        self.hooks = {name: self._non_step_node(name, hook, "hook") for name, hook in hooks.items() if hook}
+        self.hooks = {name: self._non_step_node(name, hook, "hook") for name, hook in plan.hooks.items()}
         self.deadline = self._non_step_node("", plan.steps[0].do, "deadline")
         # By step name: the settings of the step's latest call, and the actions that they give.
         self._called: dict[str, tuple[StepPlan, dict[Role, ActionSettings]]] = {}

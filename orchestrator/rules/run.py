@@ -7,7 +7,7 @@ from typing import Any
 from orchestrator.durations import micros
 from orchestrator.errors import Conflict, Refused
 from orchestrator.events import types as events
-from orchestrator.events.types import Failure, Lineage, Payload, Source
+from orchestrator.events.types import Amounts, Failure, Lineage, Payload, Source
 from orchestrator.rules import tasks, undo
 from orchestrator.rules.handler_registry import Command, always, decides, evolves, operator_action
 from orchestrator.rules.seeds_and_hashes import same_value
@@ -50,6 +50,7 @@ class StartRun(Command):
     assign: str | None = None
     source: Source | None = None
     trace: str | None = None
+    budget: Amounts | None = None
     # The keyword arguments that the caller chose. If a run with this id exists, it must have the same.
     options: Mapping[str, Any] = field(default_factory=dict)
 
@@ -74,6 +75,7 @@ def _start(state: RunState, command: StartRun, now_us: int) -> list[Payload]:
         assign=command.assign,
         source=command.source,
         trace=command.trace,
+        budget=command.budget,
     )
     return [started]
 
@@ -110,6 +112,7 @@ def _recorded_options(state: RunState) -> dict[str, Any]:
         "labels": state.first_labels,
         "priority": state.priority,
         "delay": state.delay,
+        "budget": state.budget,
         "key": state.key,
         "assign": state.assign,
         # A caller gives the remaining options only for a standalone task.
@@ -143,7 +146,8 @@ def _on_started(state: RunState, event: events.RunStarted, at_us: int) -> None:
     state.priority, state.delay, state.created_us = event.priority, event.delay, at_us
     state.lineage, state.gated, state.source = event.lineage, event.gated, event.source
     state.key, state.assign, state.aged_from_us = event.key, event.assign, at_us
-    state.trace, state.steps_to_start = event.trace, dict.fromkeys(state.graph.roots)
+    state.trace, state.budget = event.trace, event.budget
+    state.steps_to_start = dict.fromkeys(state.graph.roots)
     if state.graph.plan.timeout is not None and not event.gated:
         start_timeout(state, at_us + micros(event.delay))
 

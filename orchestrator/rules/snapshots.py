@@ -92,6 +92,7 @@ def take_snapshot(state: RunState, last_us: int, last_hash: str, archive: str) -
         input=[state.input] if state.has_new_input else [],
         labels=state.labels if state.has_new_labels else None,
         published=state.published,
+        spent=state.spent,
     )
 
 
@@ -190,7 +191,7 @@ def _on_snapshot(state: RunState, event: RunSnapshot, at_us: int) -> None:
         state.input, state.has_new_input = event.input[0], True
     if event.labels is not None:
         state.labels, state.has_new_labels = event.labels, True
-    state.published = event.published
+    state.published, state.spent = event.published, event.spent
     state.version = state.snapshot_version = event.through + 1
     state.compacted_version = state.version if only_first_was_read else 0
     state.ended_us, state.error, state.error_step = event.ended_us, event.error, event.error_step

@@ -14,6 +14,8 @@ from orchestrator.errors import LeaseLost
 from orchestrator.events.plan import StepPlan, TaskPolicy
 from orchestrator.events.snapshots import ClaimEnd
 from orchestrator.events.types import (
+    Amounts,
+    AskedQuestion,
     CheckpointKind,
     ChildOrder,
     Emission,
@@ -21,6 +23,7 @@ from orchestrator.events.types import (
     Failure,
     Lineage,
     Outcome,
+    Overrun,
     Owned,
     Role,
     Source,
@@ -89,6 +92,24 @@ class RecordedAnswer(NamedTuple):
     value: Any
     # How many recorded calls the task had when the answer was stored.
     calls_before: int
+
+
+class RecordedSpending(NamedTuple):
+    """A recorded spending is one that a step must not count again when it runs again."""
+
+    fence: int
+    overrun: Overrun | None
+
+
+@dataclass(slots=True, eq=False)
+class WrittenChunks:
+    """This class holds the chunks that a task's function, or one of its checkpoints, wrote to one stream."""
+
+    values: list[Any] = field(default_factory=list)
+    # For each event that has some of them: the index of its first chunk in `values`, and its version.
+    events: list[tuple[int, int]] = field(default_factory=list)
+    # How many of them a failed attempt leaves in the stream, since the function stored a call after them.
+    settled: int = 0
 
 
 @dataclass(slots=True, eq=False)
@@ -175,6 +196,12 @@ class TaskState:
     calls: dict[str, RecordedCall] | None = None
     answers: dict[str, RecordedAnswer] | None = None
     outcomes: dict[str, RecordedCall] | None = None
+    # The chunks that the task has written, by the checkpoint that they are in, or "", and then by stream.
+    chunks: dict[str, dict[str, WrittenChunks]] | None = None
+    # What later passes do not spend again, by key, and the keys that a failed attempt forgets, with their
+    # checkpoints.
+    spendings: dict[str, RecordedSpending] | None = None
+    unsettled_spendings: dict[str, str] | None = None
     # The tasks of this task's called steps, and of its concurrent waits, that have no outcome yet.
     subtasks: "dict[TaskState, None] | None" = None
     # The auctions that the task has opened, and the markers that it has claimed.
@@ -278,8 +305,13 @@ class WaitState:
     needs: Sequence[str] = ()
     # For the kind `undo`: the undo that is awaited.
     batch: "UndoBatch | None" = None
-    # See `RecordedCall.required`.
+    # See `RecordedCall.required` and `RecordedCall.asked`.
     required: bool = False
+    asked: str = ""
+    question: AskedQuestion | None = None
+    # The version and the time of the event that began the wait.
+    version: int = 0
+    since_us: int = 0
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -398,6 +430,7 @@ class RunState:
     assign: str | None = None
     source: Source | None = None
     trace: str | None = None
+    budget: Amounts | None = None
     created_us: int = 0
     # The run may replace `input` and `labels`, but these two stay as they were at its start.
     first_input: Any = None
@@ -465,6 +498,12 @@ class RunState:
     has_new_labels: bool = False
     # The published values, by name. If the run was read from a `RunContinued` on, earlier ones are None.
     published: dict[str, Any] = field(default_factory=dict)
+    # How many chunks, and how many bytes, have been written to each output stream.
+    streams: dict[str, tuple[int, int]] = field(default_factory=dict)
+    # What the run and its descendants have spent. The dict is replaced and not changed, as events share it.
+    spent: Amounts = field(default_factory=dict)
+    # The escalations of votes and the like that `on_escalation` was called for, by id and version.
+    reported_decisions: Sequence[tuple[str, int]] = ()
     # For an entity's handler that has changed the entity's state: a list of the one new state.
     new_state: Sequence[Any] = ()
     # For a delayed call of an entity: the call has joined the entity's queue.
@@ -502,8 +541,22 @@ class RunState:
     results_to_dispute: dict[int, TaskState] = field(default_factory=dict)
     # The failed tasks that will undo the run if every pivot turns out to have had no effect.
     blocked_by_pivot: dict[TaskState, None] = field(default_factory=dict)
-    # By step name, or None for the run's end: the task and the event version that a hook is to report.
-    hooks_to_call: dict[str | None, tuple[TaskState | None, int]] = field(default_factory=dict)
+    # The task and the event version that a hook is to report. The key is the name of a step that has
+    # escalated, or None for the run's end, or else the hook's name and that version.
+    hooks_to_call: dict[str | tuple[str, int] | None, tuple[TaskState | None, int]] = field(
+        default_factory=dict
+    )
+    # The tasks whose attempts have failed, and left chunks in a stream.
+    tasks_to_retract: dict[TaskState, None] = field(default_factory=dict)
+
+    @property
+    def has_budget(self) -> bool:
+        """Returns whether a budget limits this run: its own, or that of a run above it."""
+        return self.budget is not None or (self.lineage is not None and self.lineage.has_budget)
+
+    def is_workflow(self, task: TaskState) -> bool:
+        """Returns whether a task runs a workflow's function, and not a step or a hook."""
+        return self.graph.plan.workflow and task.node.index == 0
 
     @property
     def undoing(self) -> bool:
@@ -539,5 +592,5 @@ class RunState:
 # A run's first event stays in the log, so no snapshot needs these fields of the state.
 _FROM_FIRST_EVENT = {
     *("id", "graph", "seed", "input", "labels", "priority", "delay", "lineage"),
-    *("key", "assign", "source", "trace", "created_us", "first_input", "first_labels"),
+    *("key", "assign", "source", "trace", "budget", "created_us", "first_input", "first_labels"),
 }

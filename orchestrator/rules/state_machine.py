@@ -9,9 +9,11 @@ from orchestrator.events.types import Payload
 
 # Importing a module registers its rules, so every module with rules of a run must be listed here.
 from orchestrator.rules import (  # noqa: F401
+    budgets,
     calls,
     checkpoints,
     children,
+    chunks,
     claims,
     continuation,
     entity_turns,
@@ -20,6 +22,7 @@ from orchestrator.rules import (  # noqa: F401
     late_results,
     owned_resources,
     progress,
+    questions,
     run,
     signals,
     snapshots,
@@ -73,6 +76,8 @@ def follow_up(state: RunState, now_us: int) -> list[Payload]:
 
     Apply the events and call this function again, until it returns an empty list.
     """
+    if state.tasks_to_retract:
+        return chunks.retract_unsettled(state)
     if state.steps_to_start:
         if not state.gated:
             return tasks.start_steps(state)

@@ -11,7 +11,7 @@ from orchestrator.errors import LeaseLost
 from orchestrator.events import types as events
 from orchestrator.events.snapshots import ClaimEnd
 from orchestrator.events.types import Payload, Role, TaskEvent
-from orchestrator.rules import outcomes, undo
+from orchestrator.rules import outcomes, undo, unsettled_output
 from orchestrator.rules.handler_registry import always, evolves
 from orchestrator.rules.lanes import read_lane, shorten, write_lane
 from orchestrator.rules.seeds_and_hashes import same_value
@@ -225,17 +225,17 @@ def next_bypass_event(state: RunState) -> Payload:
 
 
 def enqueue_hook(state: RunState) -> list[Payload]:
-    """Returns the event that enqueues the next due call of the saga's `on_end` or `on_escalation` hook.
+    """Returns the event that enqueues the next due call of one of the saga's hooks.
 
     A step has one `on_escalation` call at a time, so the escalations of its items are reported together.
     There is no event if every due call must wait for an earlier one.
     """
-    for step, (task, _) in state.hooks_to_call.items():
-        earlier = None if step is None else state.escalation_hooks.get(step)
+    for key, (task, _) in state.hooks_to_call.items():
+        earlier = state.escalation_hooks.get(key) if isinstance(key, str) else None
         if earlier is None or earlier.id not in state.open or earlier.phase == "escalated":
-            name, of = ("on_end", None) if task is None else ("on_escalation", task.id)
-            new_id = state.last_task + 1
-            return [events.TaskEnqueued(task=new_id, step=name, compensation=False, role="hook", of=of)]
+            name = "on_end" if key is None else "on_escalation" if isinstance(key, str) else key[0]
+            of = None if task is None else task.id
+            return [events.TaskEnqueued(task=state.last_task + 1, step=name, role="hook", of=of)]
     return []
 
 
@@ -362,11 +362,13 @@ def _add_compensation_or_fallback(state: RunState, task: TaskState, original: Ta
 
 
 def _add_hook(state: RunState, task: TaskState) -> None:
-    step = None if task.of is None else task.of.node.name
-    _, task.subject = state.hooks_to_call.pop(step)
-    task.of = None
-    if step is not None:
-        state.escalation_hooks[step] = task
+    key: str | tuple[str, int] | None = None
+    if task.of is not None:
+        key = task.of.node.name
+        state.escalation_hooks[key], task.of = task, None
+    elif task.node.name != "on_end":
+        key = [each for each in state.hooks_to_call if type(each) is tuple and each[0] == task.node.name][0]  # noqa: RUF015
+    _, task.subject = state.hooks_to_call.pop(key)
 
 
 # What a preparation lists
@@ -407,6 +409,8 @@ def end_claim(state: RunState, task: TaskState, end: ClaimEnd, *, had_no_effect:
     if end != "released":
         task.paused_after_us = None
         task.interruptions += end != "paused"
+    if end in ("lost", "failed") and (task.chunks or task.unsettled_spendings):
+        unsettled_output.discard(state, task)
     if state.pivots:
         undo.pivot_claim_ended(state, task, had_no_effect=had_no_effect)
 
@@ -461,6 +465,8 @@ def close(state: RunState, task: TaskState, phase: Phase) -> None:
     """Ends the task with the status `phase`, and lets an undo that was waiting for the task go on."""
     task.phase, task.due_us = phase, None
     del state.open[task.id]
+    if task.chunks:
+        unsettled_output.on_task_closed(state, task)
     if task.subtasks:
         state.tasks_to_stop |= {each: None for each in task.subtasks if each.role == "wait"}
     if state.tasks_to_stop:

@@ -14,7 +14,7 @@ from typing import Any
 
 from orchestrator.durations import micros
 from orchestrator.events import types as events
-from orchestrator.events.types import Failure, Payload, WaitKind
+from orchestrator.events.types import AskedQuestion, Failure, Payload, WaitKind
 from orchestrator.rules import checkpoints, claims, failures, outcomes, run, signals, tasks, undo
 from orchestrator.rules.checkpoints import NO_TRACE, CallTrace
 from orchestrator.rules.handler_registry import Command, decides, evolves
@@ -33,6 +33,7 @@ from orchestrator.rules.tasks import holds_claim, task_event
 _POSSIBLE_OUTCOMES = {
     "sleep": ("elapsed",),
     "signal": ("signalled", "timed_out"),
+    "question": ("answered", "timed_out"),
     "gather": ("completed", "failed", "timed_out"),
     "first": ("completed", "failed", "timed_out"),
     "select": ("signalled", "completed", "failed", "timed_out"),
@@ -69,6 +70,7 @@ class BeginWait(Command):
     caused_by: str | None = None
     # For a sleep until a time: that time. `seconds` is then only the worker's estimate.
     until_us: int | None = None
+    question: AskedQuestion | None = None
 
 
 @decides(BeginWait)
@@ -101,6 +103,7 @@ def _begin_wait(state: RunState, command: BeginWait, now_us: int) -> list[Payloa
         calls=list(command.calls),
         topic=command.topic,
         after_version=command.after_version,
+        question=command.question,
     )
     own: dict[str, Any] = {}
     if command.is_concurrent:
@@ -130,8 +133,8 @@ def _can_start_wait(state: RunState, event: events.WaitStarted) -> bool:
     Which fields it needs depends on the kind of wait. For example, a sleep needs `seconds`.
     """
     task, kind, has_members = state.tasks[event.task], event.kind, bool(event.children or event.calls)
-    needed = kind == "signal", kind in ("fact", "decision", "entity")
-    has_fields = needed == (event.signal is not None, event.topic is not None)
+    needed = kind == "signal", kind in ("fact", "decision", "entity"), kind == "question"
+    has_fields = needed == (event.signal is not None, event.topic is not None, event.question is not None)
     if kind == "select":
         has_fields &= (has_members or bool(event.signals)) and len({*event.signals}) == len(event.signals)
     else:
@@ -165,7 +168,14 @@ def _on_started(state: RunState, event: events.WaitStarted, at_us: int) -> TaskS
         after_version=event.after_version,
         needs=event.calls,
         required=event.required,
+        asked=event.asked,
+        question=event.question,
+        version=state.version,
+        since_us=at_us,
     )
+    # A hook that asks a question is not told of it, or `on_question` could call itself without end.
+    if event.question is not None and "on_question" in state.graph.hooks and caller.purpose != "hook":
+        state.hooks_to_call["on_question", state.version] = None, state.version
     task.phase = "delayed" if event.kind == "sleep" else "waiting"
     for name in wait.signals:
         state.signal_waiters.setdefault(name, {})[task] = None
@@ -303,7 +313,9 @@ def _end_as_met(task: TaskState, name: str, version: int) -> Payload:
 
 def _can_end_wait(state: RunState, event: events.WaitEnded) -> bool:
     wait = state.tasks[event.task].wait
-    return wait is not None and wait.name == event.name and event.outcome in _POSSIBLE_OUTCOMES[wait.kind]
+    if wait is None or (event.outcome == "answered") != (event.answer is not None):
+        return False
+    return wait.name == event.name and event.outcome in _POSSIBLE_OUTCOMES[wait.kind]
 
 
 @evolves(events.WaitEnded, valid_if=_can_end_wait)
@@ -311,7 +323,9 @@ def _on_ended(state: RunState, event: events.WaitEnded, at_us: int) -> TaskState
     task = state.tasks[event.task]
     caller, wait = _caller(task), tasks.stop_waiting(state, task)
     ended = RecordedCall(wait.kind, None, 0, event.outcome, members=wait.members, required=wait.required)
-    if event.outcome == "signalled":
+    if wait.question is not None:
+        ended = ended._replace(value=event.answer, asked=wait.asked)
+    elif event.outcome == "signalled":
         name = event.signal or wait.signals[0]
         version, payload = signals.consume(state, name)
         ended = ended._replace(value=payload, signal=(name, version))

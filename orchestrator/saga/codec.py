@@ -63,6 +63,7 @@ class Codec:
         kinds = {node["type"] for node in nodes}
         # The models and dataclasses within the type.
         self.classes: set[type] = {node["cls"] for node in nodes if node["type"] in ("model", "dataclass")}
+        self.declares_class = isinstance(annotation, type) and annotation in self.classes
         self._needs_metadata = bool(kinds & _KINDS_WITH_METADATA)
         self._has_fields = bool(kinds & _KINDS_WITH_FIELDS)
         self._schema = codec_schema_rewriting.rewrite(adapter.core_schema, codec_schema_rewriting.for_storage)
@@ -217,9 +218,9 @@ class Codec:
                     raise
                 back = self._read(stored, text, checks=False)
         except (ValueError, TypeError, RecursionError) as error:
-            raise codec_errors.find_unstorable(value, what) or InvalidInput(
-                codec_errors.describe(error, what)
-            ) from error
+            if unstorable := codec_errors.find_unstorable(value, what):
+                raise unstorable from None
+            raise InvalidInput(codec_errors.describe(error, what)) from error
         if not codec_errors.equal(value, back):
             raise codec_errors.find_unstorable(value, what) or codec_errors.difference(value, back, what)
         return stored

@@ -318,8 +318,20 @@ class Saga(Generic[In, Out]):
     @overload
     def on_escalation(self, /, **options: Unpack[ActionOptions]) -> Callable[[F], F]: ...
     def on_escalation(self, fn: Any = None, /, **options: Unpack[ActionOptions]) -> Any:
-        """Declares `fn(ctx, status)` as a hook that runs when a run is escalated to an operator."""
+        """Declares `fn(ctx, status)` as a hook that runs when a run is escalated to an operator.
+
+        It also runs when a consensus that the run has opened, or waits for, is escalated. `status.error`
+        says what has happened.
+        """
         return self._hook("on_escalation", fn, options)
+
+    @overload
+    def on_question(self, fn: F, /, **options: Unpack[ActionOptions]) -> F: ...
+    @overload
+    def on_question(self, /, **options: Unpack[ActionOptions]) -> Callable[[F], F]: ...
+    def on_question(self, fn: Any = None, /, **options: Unpack[ActionOptions]) -> Any:
+        """Declares `fn(ctx, question)` as a hook that runs once for each `Question` that a run asks."""
+        return self._hook("on_question", fn, options)
 
     def mermaid(self) -> str:
         """Returns the saga's steps as a Mermaid flowchart."""
@@ -330,7 +342,7 @@ class Saga(Generic[In, Out]):
             return lambda fn: self._hook(name, fn, options)
         if name in self._hooks:
             raise DefinitionError(f"Saga {self.name!r} already has an {name} hook.")
-        function = Function(fn, ("ctx", "status"), f"Hook {name!r}")
+        function = Function(fn, ("ctx", "question" if name == "on_question" else "status"), f"Hook {name!r}")
         self._settings[name], self._hooks[name] = hook_plan(name, options), function
         self._changed()
         return fn

@@ -12,7 +12,9 @@ from itertools import islice
 from typing import Literal, NamedTuple, TypeVar
 
 from orchestrator.engine.transaction import Transaction
+from orchestrator.rules.budgets import Spend
 from orchestrator.rules.calls import CallStep, CancelCalls
+from orchestrator.rules.chunks import WriteChunks
 from orchestrator.rules.state import RecordedAnswer, RecordedCall, RunState, TaskState
 from orchestrator.rules.state_machine import TaskReport
 from orchestrator.rules.tasks import holds_claim, must_stop
@@ -20,7 +22,7 @@ from orchestrator.rules.waits import BeginWait
 
 V = TypeVar("V")
 
-ExchangeCommand = CallStep | CancelCalls | BeginWait
+ExchangeCommand = CallStep | CancelCalls | BeginWait | WriteChunks | Spend
 # What becomes of an exchange once its commands are recorded. The function gets its `reply` or is told to
 # `end` its pass, or its task will `wait` without a claim, or it will `keep` its claim and wait. With
 # `keep if local`, it keeps the claim only if this worker runs all the steps that it waits for. With
@@ -104,10 +106,9 @@ def verdict_for(transaction: Transaction, state: RunState, exchange: Exchange) -
         is_limited = task.action.queue in transaction.queues.settings.with_slots
         return "keep if begun" if is_limited else "keep"
     # A step's timeout would go on running, and a claim would take a slot of a limited queue from the calls.
-    is_workflow = state.graph.plan.workflow and task.node.index == 0
     return (
         "keep if local"
-        if is_workflow and task.action.queue not in transaction.queues.settings.with_slots
+        if state.is_workflow(task) and task.action.queue not in transaction.queues.settings.with_slots
         else "wait"
     )
 

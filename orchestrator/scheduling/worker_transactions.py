@@ -288,6 +288,10 @@ def _command_for(
             _lock_entity(transaction, stream, report)
         elif type(report) is BeginWait and report.topic is not None:
             version = deferred_work.current_version(transaction, awaited_stream(report), report.after_version)
+            if report.kind == "decision" and "on_escalation" in stream.state.graph.hooks:
+                decision = transaction.decisions.get(report.topic)
+                if decision is not None and decision.escalation is not None:
+                    transaction.defer_to_outbox(awaited_stream(report))
             return replace(report, met_by_version=version if version > report.after_version else 0)
     except Busy:
         return None

@@ -17,8 +17,8 @@ Row = tuple[Any, ...]
 QueueTopic = NewType("QueueTopic", str)
 # What a notification tells other processes. "ready": a task in some queue can be claimed. "work": anything
 # else needs a worker's attention, such as a timer or a cancel. "settled": a run has ended or been escalated,
-# or one of its steps has begun a wait with no deadline.
-Topic = Literal["ready", "work", "settled"] | QueueTopic
+# or one of its steps has begun a wait with no deadline. "chunks": a run's output stream has changed.
+Topic = Literal["ready", "work", "settled", "chunks"] | QueueTopic
 
 
 class QueryResult(list[Row]):

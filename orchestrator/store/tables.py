@@ -128,6 +128,9 @@ class RunsTable(Base, table=True):
     unconsumed: str | None = Field(sa_type=Text)
     # The version of the latest `RunContinued` event that stands alone, from which a worker can read the run.
     continued: int | None
+    # The run's budget, and what it and its descendants have spent, as JSON.
+    budget: str | None = Field(sa_type=Text)
+    spent: str | None = Field(sa_type=Text)
 
 
 class PublishedTable(Base, table=True):
@@ -472,6 +475,19 @@ class ConsoleSessionsTable(Base, table=True):
     until_us: int = Field(sa_type=BigInteger)
 
 
+class StreamLinksTable(Base, table=True):
+    """This table holds the short-lived links to runs' output streams. See `stream_links.py`."""
+
+    __tablename__ = "orchestrator_stream_links"
+    __table_args__ = (Index("orchestrator_stream_links_by_expiry", "until_us"),)
+
+    # The hash of the link's secret, the run's id, and the name of its output stream.
+    hash: str = Field(primary_key=True, sa_type=Key)
+    run: str = Field(sa_type=Text)
+    name: str = Field(sa_type=Text)
+    until_us: int = Field(sa_type=BigInteger)
+
+
 class GapsTable(Base, table=True):
     """This table lists the ranges of log positions that were skipped after a crash, a failover or a restore.
 
@@ -531,6 +547,7 @@ HOLDS = _table_of(HoldsTable)
 FOLDERS = _table_of(FoldersTable)
 TEST_CLOCK = _table_of(ClockOffsetTable)
 CONSOLE_SESSIONS = _table_of(ConsoleSessionsTable)
+STREAM_LINKS = _table_of(StreamLinksTable)
 GAPS = _table_of(GapsTable)
 FORMAT = _table_of(FormatTable)
 

@@ -23,7 +23,6 @@ from orchestrator.clock import steady
 from orchestrator.coordination.entities.queries import stored_state
 from orchestrator.coordination.entities.writes import entity_of
 from orchestrator.durations import micros
-from orchestrator.engine.run_stream import status_at
 from orchestrator.engine.step_transaction import HeldByFrozen
 from orchestrator.errors import DefinitionError, LeaseLost, Permanent, StoreError
 from orchestrator.events.types import DeferralScope
@@ -41,7 +40,7 @@ from orchestrator.saga.user_functions import Function, Preparation
 from orchestrator.scheduling.claim import ClaimedTask
 from orchestrator.scheduling.exchanges import Exchange, reply_for
 from orchestrator.store import django
-from orchestrator.worker import middleware_and_lifespan, thread_leaks
+from orchestrator.worker import hook_arguments, middleware_and_lifespan, thread_leaks
 from orchestrator.worker.config import WorkerServices
 from orchestrator.worker.context import calling_task, results
 from orchestrator.worker.context.context import AttemptContext
@@ -51,6 +50,7 @@ from orchestrator.worker.context.control_flow_exceptions import (
     Suspended,
     causing_wait,
     decode_stored,
+    is_invalid_data,
     is_unretryable,
     validating,
 )
@@ -137,7 +137,7 @@ class RunningAttempt:
         self._services = services
         self._claim = claim
         self._function = function
-        is_workflow = claim.state.graph.plan.workflow and claim.task.node.index == 0
+        is_workflow = claim.state.is_workflow(claim.task)
         self._state = AttemptState(services, claim, program, is_workflow)
         self._interruptions = claim.task.interruptions
         self._entity_state: HandlerState | None = None
@@ -337,7 +337,7 @@ class RunningAttempt:
 
     def _arguments(self) -> Arguments:
         """Decodes the function's arguments and input, so that a mismatch is found before any effect."""
-        state, claim, task = self._state, self._claim, self._claim.task
+        state, task = self._state, self._claim.task
         if (call := task.step_call) is not None:
             if task.role != "fallback":
                 return self._arguments_of_call(call.arguments)
@@ -351,8 +351,7 @@ class RunningAttempt:
         if task.role == "undo":
             return (self.ctx, self._result_to_undo()), {}
         if task.role == "hook":
-            query = partial(status_at, stream_id=claim.stream, version=task.subject)
-            return (self.ctx, self._services.config.engine.read(query)), {}
+            return (self.ctx, hook_arguments.subject_of(state)), {}
         return self._arguments_of_workflow() if state.is_workflow else ((self.ctx,), {})
 
     def _arguments_of_call(self, stored: dict[str, Any]) -> Arguments:
@@ -476,13 +475,17 @@ class RunningAttempt:
             elif task.role in FORWARD_ROLES and (value is not None or task.role == "do"):
                 what, codec = f"The result of step {task.node.plan.name!r}", state.program.result_codec(task)
                 assert codec is not None
-                complete.result = codec.encode(value, what, config.max_result_bytes, "max_result_bytes")
+                # A dict, such as a model's parsed answer, is validated as the class that the step declares.
+                is_data = type(value) is dict and codec.declares_class
+                encode = codec.store if is_data else codec.encode
+                complete.result = encode(value, what, config.max_result_bytes, "max_result_bytes")
             if self._entity_state is not None:
                 complete.new_state = self._entity_state.changes()
         except BaseException as error:
-            # The effect has happened, and another attempt would only return the same value.
+            # Another attempt would return a value that is just as unfit to store, unless its data was wrong.
             failure = failure_of(error, config.redactor, trace=False)
-            self._report_failure(FailTask(task.id, claim.fence, failure, retry_is_useless=True))
+            is_useless = state.is_workflow or not is_invalid_data(error)
+            self._report_failure(FailTask(task.id, claim.fence, failure, retry_is_useless=is_useless))
         else:
             if not complete.continues and config.storage.artifacts.needs_offloading(complete.result):
                 # Another thread writes the file, since this one may be the event loop's.
@@ -597,6 +600,8 @@ class RunningAttempt:
         self._report(fail)
 
     def _report(self, report: TaskReport) -> None:
+        if "_calls" in vars(self.ctx) and (chunks := self.ctx._calls.suspension.chunks):
+            chunks.send(is_last=True)
         self._end_pass()
         self._services.deliver(self._claim, report)
 

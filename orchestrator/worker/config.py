@@ -19,6 +19,7 @@ from orchestrator.scheduling.exchanges import Exchange, WorkerReport
 from orchestrator.store.archive_and_artifacts import Storage
 from orchestrator.store.connection import Connection
 from orchestrator.thread_pool import ThreadPool
+from orchestrator.worker.chunk_timer import ChunkTimer
 from orchestrator.worker.event_loop import EventLoop
 from orchestrator.worker.middleware_and_lifespan import Lifespan, Middleware
 from orchestrator.worker.paused_passes import PausedPasses
@@ -46,8 +47,11 @@ class AppConfig:
     views: Mapping[str, View]
     redactor: Redactor
     paused: PausedPasses
+    chunk_timer: ChunkTimer
     # Returns the `Run` with this id. That class belongs to the application, which a worker cannot import.
     run_handle: Callable[[str], Any]
+    # Returns the `Question` that the event of this stream and version has asked.
+    question_handle: Callable[[str, int], Any]
 
     def warn_if_unknown(self, queue: str, what: str) -> None:
         """Logs a warning if no saga, task or setting names the queue. `what` is the warning's first words.

@@ -5,12 +5,15 @@ wrapper sees each future that the coroutine yields.
 """
 
 import asyncio
+import gc
 from collections.abc import Callable, Coroutine, Generator
-from types import CoroutineType
+from types import AsyncGeneratorType, CoroutineType
 from typing import Any
 
 # A coroutine that waits in one of these modules waits for another task, and not for the outside world.
 _SYNCHRONISATION_MODULES = "asyncio.locks", "asyncio.queues", "asyncio.taskgroups", "asyncio.tasks"
+# What `async for`, and an async context manager that is a generator, await.
+_GENERATOR_STEPS = "async_generator_asend", "async_generator_athrow"
 
 
 class OutcomeFuture(asyncio.Future[None]):
@@ -108,7 +111,13 @@ class TrackedCoroutine(Coroutine[Any, Any, Any]):
 def await_chain(coroutine: object) -> "list[CoroutineType[Any, Any, Any]]":
     """Returns a suspended coroutine and those that it awaits, from the outermost to the innermost."""
     chain, awaited = [], coroutine.inner if isinstance(coroutine, TrackedCoroutine) else coroutine
-    while isinstance(awaited, CoroutineType):
-        chain.append(awaited)
-        awaited = awaited.cr_await
-    return chain
+    while True:
+        if isinstance(awaited, CoroutineType):
+            chain.append(awaited)
+            awaited = awaited.cr_await
+        elif type(awaited).__name__ in _GENERATOR_STEPS:
+            # Such an object has no attribute for its async generator.
+            generators = [each for each in gc.get_referents(awaited) if isinstance(each, AsyncGeneratorType)]
+            awaited = generators[0].ag_await if generators else None
+        else:
+            return chain

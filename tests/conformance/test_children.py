@@ -1,9 +1,10 @@
 import threading
+from datetime import date
 from decimal import Decimal
 
 import pytest
 
-from orchestrator import Permanent, Refused, Retry, RunFailed, Saga, StoreError
+from orchestrator import Permanent, Refused, Retry, RunFailed, Saga, StoreError, workflow
 from orchestrator.events.decoding import decode, from_newer_release
 from tests.helpers import agrees_with_its_log, declined, drained, eventually, one_step, types
 
@@ -343,3 +344,20 @@ def test_a_release_that_cannot_read_a_child_leaves_its_parent_alone(make_app, mo
     new.drain()
 
     assert family(new) == {"root": "compensated", "slow": "compensated", "other": "completed"}
+
+
+def test_a_child_reads_the_typed_results_of_those_that_it_comes_after(app):
+    @workflow
+    def research(ctx, day: int) -> date:
+        return date(2026, 3, day)
+
+    @workflow
+    def write_up(ctx) -> list[int]:
+        return [ctx.result("first").day, *(each.day for each in ctx.earlier_results.values())]
+
+    @workflow
+    def plan(ctx) -> list[int]:
+        first, second = ctx.spawn("first", research, 1), ctx.spawn(research, 2)
+        return ctx.gather([ctx.spawn(write_up, after=[second, first])])[0]
+
+    assert app.run(plan).result(0) == [1, 2, 1]

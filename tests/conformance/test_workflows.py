@@ -651,3 +651,38 @@ def test_the_limit_on_calls_escalates_and_undoes_nothing(app, shop, monkeypatch)
 
     assert (status.status, shop.log) == ("escalated", ["again"] * 3)
     assert "continue_as_new" in status.error.message
+
+
+# Values that fail their validation, and calls inside checkpoints
+
+
+@pytest.mark.parametrize("in_checkpoint", [False, True])
+def test_an_answer_that_does_not_fit_its_type_is_not_stored_and_is_asked_for_again(app, in_checkpoint):
+    answers = iter([{"totl": 1}, {"total": 1}])
+
+    @step(retry=Retry(initial_delay=0))
+    def ask(ctx) -> Order:
+        return ctx.checkpoint("model", lambda: next(answers), Order) if in_checkpoint else next(answers)
+
+    run = app.run(workflow(lambda ctx: ask(ctx).total, name="asking"))
+    assert (run.result(0), run.status().steps["ask"].attempts) == (1, 2)
+
+
+def test_a_scope_undoes_the_calls_inside_checkpoints_that_a_replay_skips(make_app, shop):
+    @workflow
+    def trip(ctx) -> str:
+        with suppress(LookupError), ctx.scope():
+            ctx.checkpoint("outer", lambda: ctx.checkpoint("inner", lambda: shop.book(ctx, "flight")))
+            try:
+                ctx.checkpoint("failing", lambda: [shop.book(ctx, "car"), shop.book(ctx, "bad hotel")])
+            except StepFailed as failed:
+                ctx.wait_for("go")
+                message = failed.error.message
+            raise LookupError
+        return message
+
+    run = drained(make_app(), trip)
+    run.signal("go")
+    drain_elsewhere(make_app, trip)
+    assert run.result(0) == "bad hotel"
+    assert (statuses(run)["book"], statuses(run)["book#2"]) == ("compensated", "compensated")

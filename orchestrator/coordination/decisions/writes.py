@@ -154,7 +154,7 @@ def _apply(transaction: Transaction, state: DecisionState, events: list[Payload]
     It also updates the projection row, and wakes the waiting steps once there is an outcome or a withdrawal.
     """
     stream, cause = DECISION_PREFIX + state.id, None
-    due_us, had_ended_waits = state.due_us, state.ends_waits
+    due_us, had_ended_waits, escalation = state.due_us, state.ends_waits, state.escalation
     while events:
         for event in events:
             award = state.award
@@ -164,6 +164,9 @@ def _apply(transaction: Transaction, state: DecisionState, events: list[Payload]
                 _cancel_award_task(transaction, state, award, _ACTOR)
         events, actor, cause = _follow_up_events(transaction, state), _ACTOR, state.version
     _project(transaction, state, due_us)
+    if state.escalation not in (None, escalation):
+        # A worker calls the hook, since another transaction may have locked the hook's run.
+        transaction.defer_to_outbox(stream)
     if state.ends_waits and not had_ended_waits:
         wake_ups.wake(transaction, stream, state.version, _ACTOR)
 

@@ -150,7 +150,7 @@ class _FaultyCheckpoints(StepCheckpoints):
     """This helper of a test's `ctx` injects a fault between a checkpoint's function and its commit."""
 
     def __init__(self, context: FaultyContext) -> None:
-        super().__init__(context._calls, context._async_outcomes)
+        super().__init__(context._calls, context._async_outcomes, lambda: context._spending)
         self._context = context
 
     def _store(self, call: Call, command: StoreCheckpoint, codec: Codec) -> Any:

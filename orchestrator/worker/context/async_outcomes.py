@@ -286,11 +286,14 @@ class AsyncOutcomes:
 
     def _has_work_in_flight(self) -> bool:
         """Returns whether a checkpoint or a write is under way, apart from those that await an outcome."""
-        waiting = (
-            {waiter.call.outer for waiter in self._waiters.values() if waiter.call.outer}
-            if self._state.in_flight
-            else ()
-        )
+        if not self._state.in_flight:
+            return False
+        waiting = {
+            call
+            for waiter in self._waiters.values()
+            for call in waiter.call.outwards()
+            if call is not waiter.call
+        }
         return len(self._state.in_flight) > sum(call.outer is not None for call in waiting)
 
     def _send(self) -> None:

@@ -7,7 +7,7 @@ import asyncio
 import json
 import threading
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -16,8 +16,8 @@ from typing import Any, NoReturn
 from orchestrator.clock import steady
 from orchestrator.current_attempt import CallArguments
 from orchestrator.errors import StepFailed
-from orchestrator.events.types import Emission
-from orchestrator.rules.checkpoints import CallTrace
+from orchestrator.events.types import Amounts, Emission
+from orchestrator.rules.checkpoints import INNER_CALLS_PREFIX, CallTrace
 from orchestrator.rules.seeds_and_hashes import digest
 from orchestrator.rules.state import CallState, RecordedAnswer, RecordedCall
 from orchestrator.saga import codec_metadata
@@ -66,6 +66,10 @@ class Call:
     # The reads and caught errors from inside this call that are not yet stored.
     pending: dict[str, Any] = field(default_factory=dict)
     emitted: list[Emission] = field(default_factory=list)
+    # What the checkpoint's function has used, such as a model's tokens. It is spent when the checkpoint ends.
+    usage: Amounts | None = None
+    # The names of the calls that have begun inside this one, at any depth.
+    inner: list[str] = field(default_factory=list)
     # How many calls have finished directly inside this one.
     finished_inner: int = 0
     # For a called step: its name and its arguments, as JSON.
@@ -95,6 +99,8 @@ class Call:
         # A function may return before a side task that it has cancelled gets as far as undoing its scope.
         is_certain = self.is_main or self.is_required or (self.is_wait and self.kind != "undo")
         required = is_certain and not self.is_unordered
+        if self.inner:
+            self.answers = self.answers | {INNER_CALLS_PREFIX + self.name: self.inner}
         return CallTrace(self.answers, [*position, own + 1], required, self.arguments_digest)
 
 
@@ -142,6 +148,9 @@ class CallRecord:
             if stored.required and name not in self.used:
                 self.expected[name] = stored
         self.answers.update(reply.answers)
+        for key, answer in reply.answers.items():
+            if key.startswith(INNER_CALLS_PREFIX):
+                self.skipped.update(answer.value)
         self.outcomes.update(reply.outcomes)
         if reply.size is not None:
             self.known = max(self.known, reply.size)
@@ -192,12 +201,17 @@ class CallRecord:
         outer, token = self.current, _innermost.set(call)
         try:
             if replayed is not None:
+                self._pass_over(replayed.get("inner", ()), outer)
                 raise self._replayed_error(name, replayed)
+            if call.stored is not None and (inner := self.answers.get(INNER_CALLS_PREFIX + name)):
+                self._pass_over(inner.value, outer)
             yield call
         except (Exception, asyncio.CancelledError) as error:
             self.errors.on_call_failed(name, key, error)
             if (stored := replayed) is None:
                 stored = self.errors.encode(error, steady() - began) | {"kept_name": call.stored is not None}
+                if call.inner:
+                    stored["inner"] = call.inner
                 self.add_answer(key, stored, outer)
             if not stored["kept_name"]:
                 del self.used[name]
@@ -207,6 +221,20 @@ class CallRecord:
         outer.finished_inner += 1
         if call.is_wait:
             self.errors.on_wait_passed()
+
+    def _pass_over(self, names: Sequence[str], outer: Call) -> None:
+        """Adds the calls inside a checkpoint that this pass skips to the calls and scopes around it."""
+        self.skipped.update(names)
+        self._add_inner(names, outer)
+        stored = [(name, found) for name in names if (found := self.stored_calls.get(name))]
+        for scope in self.scopes.around_caller():
+            scope.calls += [name for name, each in stored if each.kind == "step"]
+            scope.children += [each.value.id for _, each in stored if each.kind == "child"]
+
+    def _add_inner(self, names: Sequence[str], outer: Call) -> None:
+        while outer.outer is not None:
+            outer.inner += names
+            outer = outer.outer
 
     def is_plain(self, origin: calling_task.CallOrigin, name: str) -> bool:
         """Returns whether a call is the function's own, outside any call or handler, and has never failed."""
@@ -346,6 +374,8 @@ class CallRecord:
         call = Call(self, outer, name, kind, self.stored_calls.get(name), self.is_main_flow())
         if call.stored is not None and call.stored.kind != kind:
             self._fail(f"{name!r} is stored as a {call.stored.kind}, but the code now has it as a {kind}.")
+        self._add_inner([name], outer)
+        self.skipped.discard(name)
         call.handling = self.handled_error()
         call.is_unordered = outer.outer is not None or call.handling is not None
         if not call.is_main:

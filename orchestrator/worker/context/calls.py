@@ -5,7 +5,7 @@ Each call is looked up among those that the step stored earlier, checked against
 
 import time
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, TypeVar
@@ -20,6 +20,7 @@ from orchestrator.errors import LeaseLost, Unreachable
 from orchestrator.limits import check_name
 from orchestrator.queries.runs import claim_is_current
 from orchestrator.rules.checkpoints import StoreCheckpoint
+from orchestrator.rules.chunks import WriteChunks
 from orchestrator.rules.seeds_and_hashes import digest
 from orchestrator.rules.state import RecordedCall
 from orchestrator.rules.state_machine import CallCommand
@@ -223,23 +224,41 @@ class StepCalls:
         If the call's effect has already happened (`has_happened`), it is stored even if the run has been
         cancelled.
         """
-
-        def write(transaction: Transaction) -> RecordedCall:
-            stream = transaction.get(self.state.claim.stream)
-            task = stream.state.tasks[command.task]
-            if not has_happened and command.name not in (task.calls or ()):
-                self._check_not_cancelled(transaction)
-            transaction.execute(stream, command, self.state.services.worker_name)
-            return (task.calls or {})[command.name]
-
+        write = partial(self.write, command=command, has_happened=has_happened)
         self.record.mark_stored(call, stored := self.commit(write))
         return stored
+
+    def write(
+        self, transaction: Transaction, command: CallCommand, *, has_happened: bool = True
+    ) -> RecordedCall:
+        """Does the part of `store` that is inside the transaction."""
+        stream = transaction.get(self.state.claim.stream)
+        task = stream.state.tasks[command.task]
+        if not has_happened and command.name not in (task.calls or ()):
+            self._check_not_cancelled(transaction)
+        transaction.execute(stream, command, self.state.services.worker_name)
+        return (task.calls or {})[command.name]
 
     def commit(self, work: Callable[[Transaction], T]) -> T:
         """Runs `work` in a transaction and returns its value, retrying while PostgreSQL restarts."""
         if is_on_event_loop():
             return off_event_loop(partial(self.commit, work))
-        self.suspension.confirm()
+        if (chunks := self.suspension.chunks) is None:
+            self.suspension.confirm()
+            return self._commit(work)
+        with chunks.taken(self.suspension.confirm) as commands:
+            return self._commit(partial(self._after_chunks, commands, work) if commands else work)
+
+    def _after_chunks(
+        self, commands: list[WriteChunks], work: Callable[[Transaction], T], transaction: Transaction
+    ) -> T:
+        stream = transaction.get(self.state.claim.stream)
+        for command in commands:
+            with suppress(LeaseLost):
+                transaction.execute(stream, command, self.state.services.worker_name)
+        return work(transaction)
+
+    def _commit(self, work: Callable[[Transaction], T]) -> T:
         engine, may_run_again = self.state.services.config.engine, self.state.claim.may_run_again
         try_once = partial(engine.commit, work, lock_wait_s=0)
         with self.cancel_on_lease_loss():

@@ -5,28 +5,38 @@ Emitted events belong here because a checkpoint stores the events that its funct
 
 import asyncio
 import inspect
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
 from sqlalchemy import CursorResult
 from sqlmodel import Session
 
+from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import InvalidInput, LeaseLost, LimitExceeded
 from orchestrator.events.decoding import EVENT_TYPES
-from orchestrator.events.types import CheckpointKind, Emission
+from orchestrator.events.types import CheckpointKind, Emission, Overrun
 from orchestrator.limits import MAX_EMITTED, check_name
 from orchestrator.rules.checkpoints import StoreCheckpoint, checkpoints_in
 from orchestrator.rules.state import RecordedCall
 from orchestrator.saga import codec_metadata
 from orchestrator.saga.codec import Codec, codec_of, encode_plain_json
 from orchestrator.saga.user_functions import Function, is_async
+from orchestrator.scheduling.spending import exceeded
 from orchestrator.worker.context import calling_task
 from orchestrator.worker.context.async_outcomes import AsyncOutcomes
 from orchestrator.worker.context.call_record import Call
 from orchestrator.worker.context.calls import StepCalls, recorded_names
-from orchestrator.worker.context.control_flow_exceptions import decode_stored, misuse, unretryable, validating
+from orchestrator.worker.context.control_flow_exceptions import (
+    decode_stored,
+    is_invalid_data,
+    misuse,
+    unretryable,
+    validating,
+)
 from orchestrator.worker.context.error_replay import CutShort
+from orchestrator.worker.context.spending import StepSpending
 
 T = TypeVar("T")
 
@@ -34,8 +44,13 @@ T = TypeVar("T")
 class StepCheckpoints:
     """A `StepCheckpoints` stores the values that a step computes, and returns them when the step reruns."""
 
-    def __init__(self, calls: StepCalls, async_outcomes: Callable[[], AsyncOutcomes]) -> None:
-        self._async_outcomes = async_outcomes
+    def __init__(
+        self,
+        calls: StepCalls,
+        async_outcomes: Callable[[], AsyncOutcomes],
+        spending: Callable[[], StepSpending],
+    ) -> None:
+        self._async_outcomes, self._spending = async_outcomes, spending
         self._calls, self._state, self._record = calls, calls.state, calls.record
         self._config = calls.state.services.config
         self._thread_turns: dict[asyncio.AbstractEventLoop, asyncio.Lock] = {}
@@ -62,13 +77,16 @@ class StepCheckpoints:
                 return self._replay(name, call.stored, codec)
             self._calls.check_order(call)
             self._calls.require_not_cancelled()
-            value = fn()
-            if inspect.isawaitable(value):
-                # Closing a coroutine avoids the warning that it was never awaited.
-                if close := getattr(value, "close", None):
-                    close()
-                raise misuse(f"Checkpoint {name!r} has an async function. Use `await ctx.acheckpoint(...)`.")
-            return self._store(call, self._command(call, value, codec), codec)
+            with self._cleaning_up(call):
+                value = fn()
+                if inspect.isawaitable(value):
+                    # Closing a coroutine avoids the warning that it was never awaited.
+                    if close := getattr(value, "close", None):
+                        close()
+                    raise misuse(
+                        f"Checkpoint {name!r} has an async function. Use `await ctx.acheckpoint(...)`."
+                    )
+                return self._store(call, self._command(call, value, codec), codec)
 
     async def acheckpoint(
         self, name: str, fn: Callable[[], Any], value_type: Any, *, is_required: bool = False
@@ -194,28 +212,67 @@ class StepCheckpoints:
             self._calls.require_pass_active(name)
             self._record.check_new_call(call)
             await asyncio.to_thread(self._calls.require_not_cancelled)
-            value = fn()
-            value = await value if inspect.isawaitable(value) else value
-            store = partial(asyncio.to_thread, self._store, call, self._command(call, value, codec), codec)
-            return await calling_task.run_shielded(store, self._state.in_flight, lambda: True)
+            with self._cleaning_up(call):
+                value = fn()
+                value = await value if inspect.isawaitable(value) else value
+                store = partial(
+                    asyncio.to_thread, self._store, call, self._command(call, value, codec), codec
+                )
+                return await calling_task.run_shielded(store, self._state.in_flight, lambda: True)
+
+    @contextmanager
+    def _cleaning_up(self, call: Call) -> Iterator[None]:
+        """Retracts the chunks of a checkpoint that fails in the block, and spends what it has used."""
+        try:
+            yield
+        except (Exception, asyncio.CancelledError):
+            if call.stored is None and (chunks := self._calls.suspension.chunks):
+                chunks.retract(call.name)
+            raise
+        finally:
+            if call.usage:
+                self._spending().send_usage(call)
 
     def _command(
         self, call: Call, value: Any, codec: Codec, effect: CheckpointKind = "value"
     ) -> StoreCheckpoint:
         claim, what = self._state.claim, f"The value of checkpoint {call.name!r}"
-        with validating():
+        try:
             stored = codec.store(value, what, self._config.max_value_bytes)
+        except (InvalidInput, LimitExceeded) as error:
+            if not is_invalid_data(error):
+                unretryable(error)
+            raise
         return StoreCheckpoint(
             claim.task.id, claim.fence, call.name, stored, call.emitted, call.trace(), effect
         )
 
     def _store(self, call: Call, command: StoreCheckpoint, codec: Codec) -> Any:
         try:
-            return self._decode(call.name, self._calls.store(call, command).value, codec)
+            stored = self._store_with_usage(call, command) if call.usage else self._calls.store(call, command)
+            return self._decode(call.name, stored.value, codec)
         except LeaseLost:
             # The function has had its effect, so the step's compensation needs its value.
             self._state.refused_checkpoints[call.name] = command.value
             raise
+
+    def _store_with_usage(self, call: Call, command: StoreCheckpoint) -> RecordedCall:
+        """Spends a checkpoint's usage, and stores the checkpoint in the same commit if the budget allows."""
+        spending, usage = self._spending(), call.usage
+        spend = spending.usage_of(call)
+
+        def write(transaction: Transaction) -> RecordedCall | Overrun:
+            return spending.write(transaction, spend) or self._calls.write(transaction, command)
+
+        try:
+            stored = self._calls.commit(write)
+        except LeaseLost:
+            call.usage = usage
+            raise
+        if isinstance(stored, Overrun):
+            raise exceeded(stored)
+        self._record.mark_stored(call, stored)
+        return stored
 
     def _replay(self, name: str, stored: RecordedCall, codec: Codec) -> Any:
         self._add_emitted(list(stored.emitted))

@@ -9,26 +9,24 @@ from orchestrator.errors import InvalidInput, LimitExceeded, short_repr
 from orchestrator.events.decoding import decode
 from orchestrator.events.envelope import RUN_PREFIX
 from orchestrator.events.types import RunStarted
-from orchestrator.limits import MAX_VALUE_BYTES, bounded
+from orchestrator.limits import MAX_VALUE_BYTES, bounded, check_budget
 from orchestrator.queries import runs
 from orchestrator.queries.run_status import RunStatus
 from orchestrator.rules.children import SpawnChild
 from orchestrator.rules.lanes import shorten
 from orchestrator.rules.state import ChildState
 from orchestrator.saga.called_step import CalledStep
-from orchestrator.saga.codec import ANY_JSON
 from orchestrator.saga.saga import Saga
 from orchestrator.store import log
 from orchestrator.worker.context.call_record import Call
 from orchestrator.worker.context.calls import StepCalls
 from orchestrator.worker.context.control_flow_exceptions import (
-    decode_stored,
     misuse,
     unretryable,
     validating,
 )
 from orchestrator.worker.context.protocol import Child
-from orchestrator.worker.context.results import load_artifacts
+from orchestrator.worker.context.results import decode_run_result
 
 
 class StepChildren:
@@ -46,6 +44,7 @@ class StepChildren:
         after: Iterable[Child] | Child = (),
         *,
         detach: bool = False,
+        budget: object = None,
     ) -> Child:
         """Returns the child run that is stored under `name`, or else starts it.
 
@@ -55,19 +54,26 @@ class StepChildren:
         if isinstance(step := saga if isinstance(name, str) else name, CalledStep):
             raise misuse(f"{step.name!r} is a step, and not a saga. Call it as {step.name}(ctx, ...).")
         if not isinstance(name, Saga):
-            child = self._spawn(name, saga, input, after, detach=detach)
+            child = self._spawn(name, saga, input, after, detach=detach, budget=budget)
         elif saga is not None and input is not None:
             raise misuse("A child run takes one input. Pass its name, if it has one, before its saga.")
         else:
             names, input = self._calls.names, saga if input is None else input
             with names.numbered(f"{shorten(name.name)}{names.handler_suffix()}") as numbered:
-                child = self._spawn(numbered, name, input, after, detach=detach)
+                child = self._spawn(numbered, name, input, after, detach=detach, budget=budget)
         for scope in self._record.scopes.around_caller():
             scope.children.append(child.id)
         return child
 
     def _spawn(
-        self, name: str, saga: Saga | str, input: Any, after: Iterable[Child] | Child, *, detach: bool
+        self,
+        name: str,
+        saga: Saga | str,
+        input: Any,
+        after: Iterable[Child] | Child,
+        *,
+        detach: bool,
+        budget: object,
     ) -> Child:
         config, claim = self._config, self._state.claim
         with self._calls.open(name, "child") as call, validating():
@@ -87,6 +93,7 @@ class StepChildren:
             command = SpawnChild(
                 claim.task.id, claim.fence, name, program.graph, stored, after_ids, call.trace(), bool(detach)
             )
+            command.budget = check_budget(budget)
             return Child(self._calls.store(call, command).value.id, name)
 
     def _check_same_child(self, call: Call, child: ChildState, saga: Saga | str, input: Any) -> None:
@@ -135,10 +142,4 @@ class StepChildren:
             raise unretryable(
                 LimitExceeded(f"{what} is over {MAX_VALUE_BYTES:,} bytes. End it with a step that sums up.")
             )
-        program = self._config.registry.program(child.saga, child.saga_version)
-        result = load_artifacts(self._state, child.result)
-        if program is None or result is None:
-            return decode_stored(ANY_JSON.decode_foreign, result, what)
-        last = program.graph.plan.steps[-1]
-        codec = program.results[last.name]
-        return decode_stored(codec.decode_each if last.each else codec.decode, result, what)
+        return decode_run_result(self._state, child.saga, child.saga_version, child.result, what)

@@ -6,6 +6,7 @@ import os
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from datetime import datetime
+from decimal import Decimal
 from functools import partial
 from types import MappingProxyType
 from typing import Any, Concatenate, Generic, NoReturn, ParamSpec, TypeVar
@@ -22,13 +23,14 @@ from orchestrator.coordination.markers.api import Markers
 from orchestrator.current_attempt import ArgumentsOf, NestedRequest
 from orchestrator.durations import Duration, to_datetime
 from orchestrator.errors import short_repr
+from orchestrator.rules.state import RecordedSpending
 from orchestrator.saga.entity import Entity, Key
 from orchestrator.saga.fact import Fact
 from orchestrator.saga.saga import Saga
 from orchestrator.saga.step import Step, name_of
 from orchestrator.scheduling.exchanges import RecordSize, Reply, reply_for
 from orchestrator.worker.asyncio_timers import DurableTimers
-from orchestrator.worker.context import calling_task, results
+from orchestrator.worker.context import calling_task, questions, results
 from orchestrator.worker.context.async_outcomes import AsyncOutcomes
 from orchestrator.worker.context.call_record import CallRecord
 from orchestrator.worker.context.calls import StepCalls
@@ -38,11 +40,13 @@ from orchestrator.worker.context.control_flow_exceptions import misuse, raise_un
 from orchestrator.worker.context.coordination import StepCoordination
 from orchestrator.worker.context.entities import EntityInRun
 from orchestrator.worker.context.handle_waits import Handle, HandleWaits
-from orchestrator.worker.context.protocol import Child, Selected
+from orchestrator.worker.context.protocol import Answer, Child, Selected
 from orchestrator.worker.context.run_updates import RunUpdates
 from orchestrator.worker.context.scopes import Scope
+from orchestrator.worker.context.spending import StepSpending
 from orchestrator.worker.context.state import AttemptState
 from orchestrator.worker.context.step_calls import StepCaller
+from orchestrator.worker.context.streams import StreamWriter
 from orchestrator.worker.context.throttles import StepThrottles
 from orchestrator.worker.context.waits import StepWaits
 from orchestrator.worker.failure_conversion import failure_of
@@ -106,6 +110,7 @@ class AttemptContext:
     _input = _NOT_DECODED
     # The calls and reads that earlier executions of the task have stored, if there are any.
     _earlier_passes: CallRecord | None = None
+    _earlier_spendings: Mapping[str, RecordedSpending] = MappingProxyType({})
     # The labels that this pass has set so far.
     _own_labels: Mapping[str, str] = MappingProxyType({})
 
@@ -115,6 +120,8 @@ class AttemptContext:
         # These are copied now, just after the claim's commit, while the task holds only committed data.
         if task.calls or task.answers:
             self._earlier_passes = CallRecord(state, reply_for(task, RecordSize()))
+        if task.spendings:
+            self._earlier_spendings = task.spendings.copy()
 
     @LazyPart
     def _record(self) -> CallRecord:
@@ -139,7 +146,11 @@ class AttemptContext:
 
     @LazyPart
     def _checkpoints(self) -> StepCheckpoints:
-        return StepCheckpoints(self._calls, self._async_outcomes)
+        return StepCheckpoints(self._calls, self._async_outcomes, lambda: self._spending)
+
+    @LazyPart
+    def _spending(self) -> StepSpending:
+        return StepSpending(self._calls, self._earlier_spendings)
 
     @LazyPart
     def _throttles(self) -> StepThrottles:
@@ -263,6 +274,10 @@ class AttemptContext:
     def result(self, step: Step[Any] | str) -> Any:
         return results.result_of(self._state, name_of(step))
 
+    @property
+    def earlier_results(self) -> Mapping[str, Any]:
+        return results.earlier_results(self._state)
+
     def now(self) -> datetime:
         return to_datetime(self._calls.answer("now", self._state.services.config.engine.database.now_us))
 
@@ -301,6 +316,14 @@ class AttemptContext:
     aset_labels = _must_be_awaited(awaitable(set_labels))
     apublish = _must_be_awaited(awaitable(publish))
     acommit = _must_be_awaited(awaitable(commit))
+
+    def stream(self, name: str = "output") -> StreamWriter:
+        return StreamWriter(self._calls, name)
+
+    def spend(self, name: str, amount: float | Decimal, *, upfront: bool = False) -> None:
+        self._spending.spend(name, amount, upfront=upfront)
+
+    aspend = _must_be_awaited(awaitable(spend))
 
     def progress(self, done: float, total: float | None = None) -> None:
         for number in (done, 0 if total is None else total):
@@ -360,6 +383,18 @@ class AttemptContext:
     ) -> Selected:
         return self._handles.select(sources, timeout, types or {})
 
+    def ask(
+        self,
+        question: str,
+        *,
+        subject: Any = None,
+        type: Any = bool,
+        approvers: Iterable[str] | None = None,
+        timeout: Duration | None = None,
+    ) -> Answer[Any]:
+        return questions.ask(self._calls, self._waits, question, subject, type, approvers, timeout)
+
+    aask = _awaitable_wait(ask)
     asleep = _awaitable_wait(sleep)
     asleep_until = _awaitable_wait(sleep_until)
     await_for = _awaitable_wait(wait_for)
@@ -375,8 +410,9 @@ class AttemptContext:
         after: Iterable[Child] | Child = (),
         *,
         detach: bool = False,
+        budget: Mapping[str, float] | None = None,
     ) -> Child:
-        return self._children.spawn(name, saga, input, after, detach=detach)
+        return self._children.spawn(name, saga, input, after, detach=detach, budget=budget)
 
     def gather(self, handles: Iterable[Handle], timeout: Duration | None = None) -> list[Any]:
         return self._handles.gather(handles, timeout)

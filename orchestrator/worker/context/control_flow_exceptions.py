@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn, TypeVar
 
+from pydantic import ValidationError
+
 from orchestrator.errors import (
     NOT_RETRYABLE,
     DefinitionError,
@@ -42,6 +44,14 @@ def unretryable(error: E) -> E:
 
 def is_unretryable(error: BaseException) -> bool:
     return hasattr(error, NOT_RETRYABLE)
+
+
+def is_invalid_data(error: BaseException) -> bool:
+    """Returns whether a function's value has failed the validation of its declared type.
+
+    Such data often comes from outside, as a model's answer does, so another attempt may give a valid value.
+    """
+    return isinstance(error, InvalidInput) and isinstance(error.__cause__, ValidationError)
 
 
 def misuse(message: str) -> DefinitionError:

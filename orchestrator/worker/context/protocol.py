@@ -4,6 +4,7 @@ import builtins
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
+from decimal import Decimal
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, Protocol, overload
 from uuid import UUID
 
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from orchestrator.saga.step import Step
     from orchestrator.worker.context.entities import EntityInRun
     from orchestrator.worker.context.scopes import Scope
+    from orchestrator.worker.context.streams import StreamWriter
 
 Input = TypeVar("Input", covariant=True, default=Any)
 Deps = TypeVar("Deps", covariant=True, default=Any)
@@ -44,6 +46,21 @@ class Child(Generic[T]):
 
     id: str
     name: str
+
+
+@dataclass(frozen=True, slots=True)
+class Answer(Generic[T]):
+    """An `Answer` is what `ctx.ask` returns: the `value` that the person named `by` gave, and their `reason`.
+
+    It is true if its value is, so `if ctx.ask("Ship it?"):` means what it says.
+    """
+
+    value: T
+    by: str
+    reason: str = ""
+
+    def __bool__(self) -> bool:
+        return bool(self.value)
 
 
 class Selected(Generic[Value, Source]):
@@ -210,8 +227,13 @@ class Context(Protocol[Input, Deps]):
     def result(self, step: "Step[Any] | str") -> Any:
         """Returns the result of a graph's step that this step follows, or None if that step was skipped.
 
-        A workflow has no use for this, since each of its calls returns its step's result.
+        In a child run, `step` may also be the name of a child that it comes after. A workflow needs it for
+        nothing else, since each of its calls returns its step's result.
         """
+
+    @property
+    def earlier_results(self) -> Mapping[str, Any]:
+        """The results of the child runs that this one was spawned `after`, by name and in that order."""
 
     def now(self) -> datetime:
         """Returns the current time in UTC. In a later pass, this call returns the same time.
@@ -273,6 +295,17 @@ class Context(Protocol[Input, Deps]):
         Each call is made only once, however many passes there are. It is not undone if this run is.
         """
 
+    def stream(self, name: str = "output") -> "StreamWriter":
+        """Returns the run's output stream of this name, whose `write` sends a chunk to its readers."""
+
+    def spend(self, name: str, amount: float | Decimal, *, upfront: bool = False) -> None:
+        """Adds `amount` to what the run has spent of `name`, such as "tokens". A failed attempt's counts too.
+
+        Raises `BudgetExceeded` if that takes the run, or a run above it, past its budget. The amount still
+        counts, since the work has been done. With `upfront=True` the work is still to come, so an amount that
+        does not fit is not counted. A compensation or a hook is never stopped by a budget.
+        """
+
     def progress(self, done: float, total: float | None = None) -> None:
         """Reports how far the step has got, for display in the run's status.
 
@@ -313,6 +346,7 @@ class Context(Protocol[Input, Deps]):
         after: Iterable[Child] | Child = (),
         *,
         detach: bool = False,
+        budget: Mapping[str, float] | None = None,
     ) -> Child[Out]: ...
     @overload
     def spawn(
@@ -323,6 +357,7 @@ class Context(Protocol[Input, Deps]):
         *,
         after: Iterable[Child] | Child = (),
         detach: bool = False,
+        budget: Mapping[str, float] | None = None,
     ) -> Child[Out]: ...
     def spawn(  # type: ignore[misc]
         self,
@@ -332,12 +367,14 @@ class Context(Protocol[Input, Deps]):
         after: Iterable[Child] | Child = (),
         *,
         detach: bool = False,
+        budget: Mapping[str, float] | None = None,
     ) -> Child:
         """Starts a child run of a saga or a workflow, and returns its handle without waiting for it.
 
         The name is optional, unless you give the saga by its name. The child begins once those in `after`
-        have completed. If this run is undone, so is the child. With `detach=True` the child is independent:
-        it may outlive this run, which never undoes it.
+        have completed, and reads their results from `ctx.earlier_results`. If this run is undone, so is the
+        child. With `detach=True` the child is independent: it may outlive this run, which never undoes it.
+        What the child spends counts towards this run's budget, and towards its own `budget` if it has one.
         """
 
     @overload
@@ -397,6 +434,51 @@ class Context(Protocol[Input, Deps]):
         """Waits for a signal with this name, and returns the payload of the oldest one not yet consumed.
 
         The payload is decoded as `type`, and is plain JSON without it. Raises `TimeoutError` if none arrives
+        within `timeout`.
+        """
+
+    @overload
+    def ask(
+        self,
+        question: str,
+        *,
+        subject: Any = None,
+        approvers: Iterable[str] | None = None,
+        timeout: Duration | None = None,
+    ) -> Answer[bool]: ...
+    @overload
+    def ask(
+        self,
+        question: str,
+        *,
+        subject: Any = None,
+        type: builtins.type[T],
+        approvers: Iterable[str] | None = None,
+        timeout: Duration | None = None,
+    ) -> Answer[T]: ...
+    @overload
+    def ask(
+        self,
+        question: str,
+        *,
+        subject: Any = None,
+        type: Any,
+        approvers: Iterable[str] | None = None,
+        timeout: Duration | None = None,
+    ) -> Answer[Any]: ...
+    def ask(
+        self,
+        question: str,
+        *,
+        subject: Any = None,
+        type: Any = bool,
+        approvers: Iterable[str] | None = None,
+        timeout: Duration | None = None,
+    ) -> Answer[Any]:
+        """Puts a question about `subject` to a person, waits for the answer, and returns it.
+
+        The question appears in `Orchestrator.questions` and in the console's inbox, with a form made from
+        `type`. Only the `approvers` may answer, if any are named. Raises `TimeoutError` if no answer comes
         within `timeout`.
         """
 
@@ -487,6 +569,7 @@ class Context(Protocol[Input, Deps]):
         after: Iterable[Child] | Child = (),
         *,
         detach: bool = False,
+        budget: Mapping[str, float] | None = None,
     ) -> Child[Out]: ...
     @overload
     async def aspawn(
@@ -497,6 +580,7 @@ class Context(Protocol[Input, Deps]):
         *,
         after: Iterable[Child] | Child = (),
         detach: bool = False,
+        budget: Mapping[str, float] | None = None,
     ) -> Child[Out]: ...
     async def aspawn(  # type: ignore[misc]
         self,
@@ -506,6 +590,7 @@ class Context(Protocol[Input, Deps]):
         after: Iterable[Child] | Child = (),
         *,
         detach: bool = False,
+        budget: Mapping[str, float] | None = None,
     ) -> Child:
         """The async counterpart of `spawn`."""
 
@@ -530,6 +615,49 @@ class Context(Protocol[Input, Deps]):
         self, signal: str, timeout: Duration | None = None, name: str | None = None, type: Any = None
     ) -> Any:
         """The async counterpart of `wait_for`."""
+
+    @overload
+    async def aask(
+        self,
+        question: str,
+        *,
+        subject: Any = None,
+        approvers: Iterable[str] | None = None,
+        timeout: Duration | None = None,
+    ) -> Answer[bool]: ...
+    @overload
+    async def aask(
+        self,
+        question: str,
+        *,
+        subject: Any = None,
+        type: builtins.type[T],
+        approvers: Iterable[str] | None = None,
+        timeout: Duration | None = None,
+    ) -> Answer[T]: ...
+    @overload
+    async def aask(
+        self,
+        question: str,
+        *,
+        subject: Any = None,
+        type: Any,
+        approvers: Iterable[str] | None = None,
+        timeout: Duration | None = None,
+    ) -> Answer[Any]: ...
+    async def aask(
+        self,
+        question: str,
+        *,
+        subject: Any = None,
+        type: Any = bool,
+        approvers: Iterable[str] | None = None,
+        timeout: Duration | None = None,
+    ) -> Answer[Any]:
+        """The async counterpart of `ask`."""
+
+    async def aspend(self, name: str, amount: float | Decimal, *, upfront: bool = False) -> None:
+        """The async counterpart of `spend`."""
 
     async def asleep_until(self, when: datetime, name: str | None = None) -> None:
         """The async counterpart of `sleep_until`."""

@@ -7,8 +7,12 @@ from typing import Any
 from orchestrator.async_wrappers import off_event_loop
 from orchestrator.backoff import Backoff, retry
 from orchestrator.errors import LeaseLost, did_you_mean
+from orchestrator.events.envelope import RUN_PREFIX
+from orchestrator.queries import runs
+from orchestrator.queries.run_status import step_named
 from orchestrator.rules.state import StepState, TaskState
 from orchestrator.saga.called_step_lookup import AnyStep
+from orchestrator.saga.codec import ANY_JSON
 from orchestrator.saga.parameters import Arguments
 from orchestrator.store.artifacts import names_in
 from orchestrator.store.content_store import FolderUnavailable, MissingFile
@@ -26,6 +30,14 @@ def result_of(state: AttemptState, name: str) -> Any:
     while (call := task.step_call) is not None:
         task = call.task
     own_name, graph = task.node.name, run.graph
+    earlier = dict(run.lineage.after) if run.lineage else {}
+    if name in earlier and (program.workflow is not None or name not in program.results):
+        return _result_of_sibling(state, earlier[name])
+    if earlier and (program.workflow is not None or name not in program.results):
+        known = [*earlier, *program.results]
+        raise misuse(
+            f"This run comes after no child named {name!r}, and has no such step.{did_you_mean(name, known)}"
+        )
     if program.workflow is not None and task.role != "hook":
         raise misuse(
             "ctx.result is for the steps of a graph. In a workflow, a call returns its step's result."
@@ -41,6 +53,28 @@ def result_of(state: AttemptState, name: str) -> Any:
             raise StoredDataMismatch(f"{problem} in the plan that this run started with.")
         raise misuse(f"{problem}. Add it to after=.")
     return _step_result(state, name, run.steps.get(name))
+
+
+def earlier_results(state: AttemptState) -> dict[str, Any]:
+    """Returns the results of the child runs that this one comes after, by their names."""
+    lineage = state.claim.state.lineage
+    return {name: _result_of_sibling(state, run_id) for name, run_id in (lineage.after if lineage else ())}
+
+
+def _result_of_sibling(state: AttemptState, run_id: str) -> Any:
+    status = state.services.config.engine.read(partial(runs.status, stream=RUN_PREFIX + run_id))
+    stored, what = step_named(status, None)[1]._stored(), f"The result of run {run_id!r}"
+    return decode_run_result(state, status.saga, status.saga_version, stored, what)
+
+
+def decode_run_result(state: AttemptState, saga: str, version: int, stored: Any, what: str) -> Any:
+    """Decodes the result of another run, as plain JSON if this application lacks that run's saga."""
+    program, result = state.services.config.registry.program(saga, version), load_artifacts(state, stored)
+    if program is None or result is None:
+        return decode_stored(ANY_JSON.decode_foreign, result, what)
+    last = program.graph.plan.steps[-1]
+    codec = program.results[last.name]
+    return decode_stored(codec.decode_each if last.each else codec.decode, result, what)
 
 
 def decode_result(state: AttemptState, task: TaskState, stored: Any) -> Any:

@@ -57,7 +57,7 @@ class Scope:
         if not isinstance(error, self._undone_by) or state.wait or state.fatal_error or state.cancelled:
             return None
         block.has_failed = True
-        calls = [name for name in block.calls if name not in record.withdrawn]
+        calls = [name for name in dict.fromkeys(block.calls) if name not in record.withdrawn]
         if not (calls or block.children):
             return None
         record.undone_scopes[self._name] = error

@@ -6,7 +6,7 @@ When the step runs again, the stored error is raised in place of repeating the c
 import json
 import sys
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from datetime import date, time, timedelta
 from decimal import Decimal
 from enum import Enum
@@ -18,7 +18,9 @@ from pydantic_core import PydanticCustomError
 from sqlalchemy.exc import StatementError
 
 from orchestrator.credential_masking import MASK, is_secret_name, names_secret, without_credentials
+from orchestrator.errors import StepFailed
 from orchestrator.observability.error_text import Redactor, message_of
+from orchestrator.queries.run_status import ErrorInfo
 from orchestrator.redaction import WITHHELD
 from orchestrator.saga.codec import codec_of
 from orchestrator.value_size import is_printable
@@ -171,6 +173,9 @@ def _encode(error: Exception, texts: _ErrorRedactor) -> dict[str, Any]:
         members = error.exceptions[: max(min(_MAX_PARTS, texts.parts_left), 1)]
         texts.parts_left -= len(members)
         stored["group"] = [texts.text(error.message), [_encode(each, texts) for each in members]]
+    elif isinstance(error, StepFailed) and isinstance(error.error, ErrorInfo):
+        # This was redacted when the step's failure was stored.
+        stored["step_error"] = list(astuple(error.error))
     elif isinstance(error, ValidationError):
         listed = error.errors()[:_MAX_PARTS]
         stored["faults"] = [
@@ -198,6 +203,8 @@ def restore(stored: dict[str, Any]) -> Exception:
     if "group" in stored:
         return kind.__new__(kind, stored["group"][0], [*map(restore, stored["group"][1])])
     error = _instantiate(kind, stored)
+    if isinstance(error, StepFailed) and "step_error" in stored:
+        error.error = ErrorInfo(*stored["step_error"])
     if _storable(message_of(error)) == stored["text"]:
         return error
     # The error's text depends on something that was not stored, so a subclass supplies the stored text.

@@ -17,6 +17,7 @@ from orchestrator.rules.state import RecordedCall
 from orchestrator.rules.waits import BeginWait
 from orchestrator.scheduling.exchanges import Exchange, ExchangeCommand, Reply
 from orchestrator.worker.context.call_record import Call, CallRecord
+from orchestrator.worker.context.chunk_buffer import ChunkBuffer
 from orchestrator.worker.context.control_flow_exceptions import Suspended
 from orchestrator.worker.context.state import AttemptState
 from orchestrator.worker.paused_passes import LONG_RECORD, MAX_PAUSE_S
@@ -39,8 +40,20 @@ class Suspension:
         self.on_reply: Callable[[Reply], None] | None = None
         # Something has been sent, or a step's result received, that may not be committed yet.
         self._is_unconfirmed = False
+        # This is None until the function has used a stream.
+        self.chunks: ChunkBuffer | None = None
         self._lock = threading.Lock()
         self._note_open(Reply(record.stored_calls, record.answers, {}, None))
+
+    def chunk_buffer(self) -> ChunkBuffer:
+        """Returns the buffer for the function's chunks, which are sent before any of its later commands."""
+        with self._lock:
+            self.chunks = self.chunks or ChunkBuffer(self._state, self._has_claim)
+            return self.chunks
+
+    def _has_claim(self) -> bool:
+        waiting = self.waiting
+        return (waiting is None or waiting.is_busy) and not self._state.is_wait_recorded
 
     def add(self, call: Call, command: CallStep | BeginWait) -> None:
         """Queues the command that begins a called step or a concurrent wait."""
@@ -75,7 +88,9 @@ class Suspension:
         """
         if self.waiting is not None and not self.waiting.is_busy:
             self.interrupt().wait()
-        if (self._is_unconfirmed or self._unsent_answers) and self._state.wait is None:
+        chunks = self.chunks
+        sent = chunks.sent if chunks and chunks.sent > chunks.confirmed else 0
+        if sent or ((self._is_unconfirmed or self._unsent_answers) and self._state.wait is None):
             claim, is_replied = self._state.claim, threading.Event()
             # A queued call has taken these reads with it, but the effect may depend on them too.
             with self._lock:
@@ -91,6 +106,8 @@ class Suspension:
             self._state.services.deliver(claim, exchange)
             is_replied.wait()
             self._is_unconfirmed = False
+            if chunks and sent:
+                chunks.confirmed = sent
 
     def outcome(self, name: str) -> RecordedCall:
         """Blocks until a called step or a concurrent wait has ended, or ends the pass, and returns how."""
@@ -207,6 +224,8 @@ class Suspension:
     def _take_commands(self) -> list[ExchangeCommand]:
         """Returns the queued commands for the current claim, after one that stores the function's reads."""
         claim = self._state.claim
+        if self.chunks is not None:
+            self.chunks.send()
         with self._lock:
             commands, answers = list(self.unsent.values()), self._unsent_answers
             self.unsent, self._unsent_answers = {}, {}

@@ -42,12 +42,17 @@ class StepWaits:
         self._lock = threading.Lock()
 
     def wait(self, name: str, kind: WaitKind, timeout: Duration | None, **fields: Any) -> RecordedCall:
-        """Returns the outcome of the named wait, which it begins if need be. `fields` are `BeginWait`'s."""
+        """Returns the outcome of the named wait, which it begins if need be. `fields` are `BeginWait`'s.
+
+        `fields` may also have `arguments`, the `CallArguments` that must be the same in every pass.
+        """
         state, record, suspension = self._state, self._record, self._calls.suspension
         is_awaited, wait = is_on_event_loop(), None
         self.refuse_concurrent_wait(name)
         with self._calls.open(name, kind) as call, validating():
             record.errors.on_named_call()
+            if (arguments := fields.pop("arguments", None)) is not None:
+                record.check_arguments(call, arguments)
             if call.stored is None:
                 task, fence, trace = state.claim.task.id, state.claim.fence, call.trace()._replace(answers={})
                 wait = BeginWait(

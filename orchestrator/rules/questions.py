@@ -1,0 +1,55 @@
+"""This module decides whether a person's answer ends a task's wait for the answer to its question.
+
+A question is a wait, so `waits` has its beginning and its timeout. It is known by the version of the event
+that began the wait.
+"""
+
+from dataclasses import dataclass
+
+from orchestrator.errors import Refused
+from orchestrator.events import types as events
+from orchestrator.events.types import AskedQuestion, GivenAnswer, Payload
+from orchestrator.rules.handler_registry import Command, decides
+from orchestrator.rules.state import RunState
+from orchestrator.rules.tasks import task_event
+
+_MAX_NAMED = 10
+
+
+class QuestionClosed(Refused):
+    """The question has been answered, has timed out, or is no longer asked."""
+
+
+@dataclass(slots=True)
+class AnswerQuestion(Command):
+    """This command answers the question that the event of the version `asked` has put."""
+
+    asked: int
+    answer: GivenAnswer
+
+
+def question_id(run_id: str, asked: int) -> str:
+    """Returns the id that users see for a question, such as `order-7@q12`."""
+    return f"{run_id}@q{asked}"
+
+
+def require_approver(id: str, question: AskedQuestion, by: str) -> None:
+    """Raises `Refused` unless this person may answer the question."""
+    if question.approvers is not None and by not in question.approvers:
+        names = ", ".join(map(repr, question.approvers[:_MAX_NAMED]))
+        more = " and others" if len(question.approvers) > _MAX_NAMED else ""
+        raise Refused(f"{by!r} may not answer question {id!r}. Its approvers are {names}{more}.")
+
+
+@decides(AnswerQuestion)
+def _answer(state: RunState, command: AnswerQuestion, now_us: int) -> list[Payload]:
+    id = question_id(state.id, command.asked)
+    for task in state.open.values():
+        if (wait := task.wait) is not None and wait.version == command.asked and wait.question is not None:
+            if task.due_us is not None and task.due_us <= now_us:
+                raise Refused(f"Question {id!r} has timed out, and takes no answer.")
+            require_approver(id, wait.question, command.answer.by)
+            return [
+                task_event(task, events.WaitEnded, name=wait.name, outcome="answered", answer=command.answer)
+            ]
+    raise QuestionClosed(f"Question {id!r} is no longer open.")
