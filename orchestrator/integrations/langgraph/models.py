@@ -1,0 +1,320 @@
+"""This module records the chat model calls of a durable graph, streams their text and spends their usage.
+
+LangChain asks its global cache before each request, and gives it the answer afterwards. So a checkpoint begins
+at the first of those moments, and stays open until the second, in a greenlet or in an asyncio task. A callback
+handler supplies what the cache is not told: which run a call belongs to, its tokens and its error.
+"""
+
+import asyncio
+import json
+import re
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import Context, ContextVar, copy_context
+from functools import partial
+from itertools import count
+from typing import Any
+from uuid import UUID
+
+from greenlet import getcurrent, greenlet
+from langchain_core.caches import BaseCache
+from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.globals import get_llm_cache, set_llm_cache
+from langchain_core.messages import BaseMessage
+from langchain_core.messages.utils import count_tokens_approximately
+from langchain_core.outputs import ChatGeneration, Generation, LLMResult
+from langgraph.constants import TAG_NOSTREAM
+
+from orchestrator.integrations.langgraph import failures
+from orchestrator.integrations.langgraph.node_calls import ModelAnswer, aonce, current_entry, once
+from orchestrator.integrations.langgraph.values import decode, encode
+from orchestrator.integrations.recording import (
+    arecord,
+    arequire_budget,
+    name_of_call,
+    record,
+    require_budget,
+    running_context,
+    spend_usage,
+)
+from orchestrator.rules.seeds_and_hashes import digest
+from orchestrator.worker.context.context import AttemptContext
+
+Answer = Sequence[Generation]
+
+# The parts of a message that the model reads. The others, such as the usage, may differ in a replay.
+_PROMPT_FIELDS = "type", "content", "name", "tool_calls", "tool_call_id"
+_MEMORY_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+
+_begun: "ContextVar[tuple[ModelCall, ...]]" = ContextVar("langgraph_model_calls", default=())
+_recording: "ContextVar[ModelCall | None]" = ContextVar("langgraph_model_call", default=None)
+_installing = threading.Lock()
+
+
+class ModelCall:
+    """A `ModelCall` is one request to a chat model, from its start to its answer or its error.
+
+    A call that never asks the cache, as `model.stream` does not, is recorded only as a part of its node.
+    """
+
+    def __init__(
+        self, ctx: AttemptContext, model: str, prompt: list[BaseMessage], stream: str | None
+    ) -> None:
+        self.ctx, self._label, self._prompt, self._stream = ctx, f"model {model}", prompt, stream
+        self._entry = current_entry()
+        # The call has yet to ask the cache, and may still do so.
+        self.is_new = True
+        self._is_recorded = self._has_streamed = False
+        self._answer_name = ""
+        # The context variables inside the checkpoint, to which the chunks must belong.
+        self._inside: Context | None = None
+        self._greenlet: greenlet | None = None
+        self._task: asyncio.Task[Any] | None = None
+        self._outcome: asyncio.Future[tuple[Answer, bool]] | None = None
+
+    def look_up(self, prompt: str, settings: str) -> Answer | None:
+        """Returns the recorded answer, or else begins the checkpoint and returns None."""
+        identity, caller = self._identify(prompt, settings), getcurrent()
+
+        def request() -> Any:
+            require_budget(self.ctx)
+            with self._requesting():
+                answer, is_paid = caller.switch(None)
+            return self._stored(answer, is_paid)
+
+        recorder = partial(record, self.ctx, self._label, identity)
+        self._greenlet = greenlet(partial(once, identity, request, recorder))
+        self._greenlet.gr_context = copy_context()
+        stored = self._greenlet.switch()
+        return None if stored is None else self._answered(stored)
+
+    async def alook_up(self, prompt: str, settings: str) -> Answer | None:
+        """The async counterpart of `look_up`."""
+        identity, loop = self._identify(prompt, settings), asyncio.get_running_loop()
+        has_begun, outcome = loop.create_future(), loop.create_future()
+
+        async def request() -> Any:
+            await arequire_budget(self.ctx)
+            with self._requesting():
+                self._outcome = outcome
+                has_begun.set_result(None)
+                answer, is_paid = await outcome
+            return self._stored(answer, is_paid)
+
+        recorder = partial(arecord, self.ctx, self._label, identity)
+        self._task = task = asyncio.create_task(aonce(identity, request, recorder))
+        # The model's caller gets the same error from the model.
+        task.add_done_callback(lambda _: task.cancelled() or task.exception())
+        if self._entry is not None:
+            self._entry.model_calls.add(task)
+        try:
+            await asyncio.wait([task, has_begun], return_when=asyncio.FIRST_COMPLETED)
+        except asyncio.CancelledError:
+            task.cancel()
+            raise
+        return self._answered(task.result()) if task.done() else None
+
+    def finish(self, answer: Answer, *, is_paid: bool) -> None:
+        """Stores the answer, and so ends the checkpoint."""
+        assert self._greenlet is not None
+        self._answered(self._greenlet.switch((answer, is_paid)))
+
+    async def afinish(self, answer: Answer, *, is_paid: bool) -> None:
+        assert self._outcome is not None and self._task is not None
+        if not self._outcome.done():
+            self._outcome.set_result((answer, is_paid))
+        self._answered(await asyncio.shield(self._task))
+
+    def on_token(self, text: str) -> None:
+        self.is_new = False
+        if self._inside is None:
+            self._write(text)
+        else:
+            self._inside.run(self._write, text)
+
+    def on_end(self, answer: Answer) -> None:
+        self.is_new = False
+        if not self._is_recorded:
+            self._report(answer, is_paid=True)
+
+    def on_error(self, error: BaseException) -> None:
+        self.is_new = False
+        if self._greenlet:
+            failures.mark_as_models(error)
+            # The error goes on to the model's caller by itself.
+            with suppress(BaseException):
+                self._greenlet.throw(error)
+        elif self._outcome is not None and not self._outcome.done():
+            failures.mark_as_models(error)
+            if isinstance(error, Exception):
+                self._outcome.set_exception(error)
+            else:
+                self._outcome.cancel()
+        elif not self._is_recorded and isinstance(error, Exception):
+            failures.mark_as_models(error)
+            self._spend_failure(error)
+
+    def _identify(self, prompt: str, settings: str) -> str:
+        """Returns the call's identity, which changes each time that its node has found the answer useless."""
+        self.is_new, self._is_recorded = False, True
+        messages = [each.get("kwargs", each) for each in json.loads(prompt)]
+        asked = digest(
+            [[message.get(name) or None for name in _PROMPT_FIELDS] for message in messages],
+            _MEMORY_ADDRESS.sub("", settings),
+        )
+        if self._entry is None:
+            return asked
+        names = (f"useless answer {digest(self._entry.task.key, asked, number)[:16]}" for number in count())
+        self._answer_name = next(name for name in names if name not in self.ctx._record.stored_calls)
+        return self._answer_name
+
+    @contextmanager
+    def _requesting(self) -> Iterator[None]:
+        self._inside = copy_context()
+        try:
+            yield
+        except Exception as error:
+            self._spend_failure(error)
+            raise
+
+    def _stored(self, answer: Answer, is_paid: bool) -> Any:
+        self._report(answer, is_paid=is_paid)
+        messages = encode(_messages_in(answer), f"The answer of {self._label}")
+        return {"messages": messages, "call": name_of_call(self.ctx)}
+
+    def _answered(self, stored: Any) -> Answer:
+        if self._entry is not None:
+            self._entry.latest_answer = ModelAnswer(self._answer_name, stored["call"], self._stream)
+        return [ChatGeneration(message=message) for message in decode(stored["messages"])]
+
+    def _report(self, answer: Answer, *, is_paid: bool) -> None:
+        if self._entry is not None and self._entry.is_repeat:
+            return
+        messages = _messages_in(answer)
+        if messages and not self._has_streamed:
+            self._write(messages[0].text)
+        if not is_paid:
+            return
+        if usage := messages and getattr(messages[0], "usage_metadata", None):
+            self._spend(usage["input_tokens"], usage["output_tokens"])
+        else:
+            self._spend(*map(count_tokens_approximately, (self._prompt, messages)))
+
+    def _spend_failure(self, error: Exception) -> None:
+        if not failures.is_rate_limit(error):
+            self._spend(0, 0)
+
+    def _spend(self, input_tokens: int, output_tokens: int) -> None:
+        # An edge that calls `model.stream` is inside no checkpoint that could store the usage.
+        if name_of_call(self.ctx):
+            spend_usage(self.ctx, input_tokens, output_tokens)
+
+    def _write(self, text: str) -> None:
+        if text and self._stream is not None and not (self._entry is not None and self._entry.is_repeat):
+            self._has_streamed = True
+            self.ctx.stream(self._stream).write(str(text))
+
+
+class ModelWatcher(BaseCallbackHandler):
+    """A `ModelWatcher` is the callback handler that follows the model calls of one invocation of a graph."""
+
+    run_inline = raise_error = True
+
+    def __init__(self, ctx: AttemptContext, stream: str | None) -> None:
+        self._ctx, self._stream = ctx, stream
+        self._calls: dict[UUID, ModelCall] = {}
+        with _installing:
+            if not isinstance(cache := get_llm_cache(), _RecordingCache):
+                set_llm_cache(_RecordingCache(cache))
+
+    def on_chain_start(self, *args: Any, metadata: dict[str, Any] | None = None, **kwargs: Any) -> None:
+        entry, namespace = current_entry(), (metadata or {}).get("langgraph_checkpoint_ns")
+        if entry is not None and namespace not in (None, entry.namespace):
+            entry.has_subgraph = True
+
+    def on_chat_model_start(
+        self,
+        serialized: dict[str, Any],
+        messages: list[list[BaseMessage]],
+        *,
+        run_id: UUID,
+        tags: list[str] | None = None,
+        metadata: dict[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if running_context() is not self._ctx:
+            return
+        entry = current_entry()
+        stream = None if TAG_NOSTREAM in (tags or ()) else entry.stream if entry else self._stream
+        model = (metadata or {}).get("ls_model_name") or (serialized or {}).get("name")
+        self._calls[run_id] = call = ModelCall(self._ctx, str(model), messages[0], stream)
+        _begun.set((*(each for each in _begun.get() if each.is_new), call))
+
+    def on_llm_new_token(self, token: Any, *, run_id: UUID, chunk: Any = None, **kwargs: Any) -> None:
+        if (call := self._calls.get(run_id)) is not None:
+            call.on_token(chunk.text if chunk is not None else token if isinstance(token, str) else "")
+
+    def on_llm_end(self, response: LLMResult, *, run_id: UUID, **kwargs: Any) -> None:
+        if (call := self._calls.pop(run_id, None)) is not None:
+            call.on_end(response.generations[0] if response.generations else ())
+
+    def on_llm_error(self, error: BaseException, *, run_id: UUID, **kwargs: Any) -> None:
+        if (call := self._calls.pop(run_id, None)) is not None:
+            call.on_error(error)
+
+
+class _RecordingCache(BaseCache):
+    """This cache answers a durable graph from its run's record. All else goes to the cache that it replaced."""
+
+    def __init__(self, replaced: BaseCache | None) -> None:
+        self._replaced = replaced
+
+    def lookup(self, prompt: str, llm_string: str) -> Answer | None:
+        if (call := _take_call()) and (answer := call.look_up(prompt, llm_string)) is not None:
+            return answer
+        cached = self._replaced.lookup(prompt, llm_string) if self._replaced is not None else None
+        if call and cached is not None:
+            call.finish(cached, is_paid=False)
+        return cached
+
+    def update(self, prompt: str, llm_string: str, return_val: Answer) -> None:
+        if call := _recording.get():
+            _recording.set(None)
+            call.finish(return_val, is_paid=True)
+        if self._replaced is not None:
+            self._replaced.update(prompt, llm_string, return_val)
+
+    def clear(self, **kwargs: Any) -> None:
+        if self._replaced is not None:
+            self._replaced.clear(**kwargs)
+
+    async def alookup(self, prompt: str, llm_string: str) -> Answer | None:
+        if (call := _take_call()) and (answer := await call.alook_up(prompt, llm_string)) is not None:
+            return answer
+        cached = await self._replaced.alookup(prompt, llm_string) if self._replaced is not None else None
+        if call and cached is not None:
+            await call.afinish(cached, is_paid=False)
+        return cached
+
+    async def aupdate(self, prompt: str, llm_string: str, return_val: Answer) -> None:
+        if call := _recording.get():
+            _recording.set(None)
+            await call.afinish(return_val, is_paid=True)
+        if self._replaced is not None:
+            await self._replaced.aupdate(prompt, llm_string, return_val)
+
+    async def aclear(self, **kwargs: Any) -> None:
+        if self._replaced is not None:
+            await self._replaced.aclear(**kwargs)
+
+
+def _take_call() -> ModelCall | None:
+    """Returns the call that is asking the cache, and notes it for the update that may follow."""
+    ctx = running_context()
+    _recording.set(call := next((each for each in _begun.get() if each.is_new and each.ctx is ctx), None))
+    return call
+
+
+def _messages_in(answer: Answer) -> list[BaseMessage]:
+    return [each.message for each in answer if isinstance(each, ChatGeneration)]
