@@ -1,18 +1,21 @@
 """This module keeps what one pass of a workflow or a step knows about each `agent.run` that it has begun."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
 from typing import Any
 
-from pydantic_ai import RunContext, UnexpectedModelBehavior
+from pydantic_ai import RetryFeedbackPart, UnexpectedModelBehavior
+from pydantic_ai.durable_exec import ModelRequestParams
 
 from orchestrator.errors import BudgetExceeded, LeaseLost
 from orchestrator.integrations import recording
 from orchestrator.saga.retry import RetryAfter
 from orchestrator.worker.context.context import AttemptContext
 from orchestrator.worker.context.control_flow_exceptions import is_unretryable
+
+DEFAULT_STREAM = "output"
 
 # These errors are for the engine, so no hook of the agent may recover from them or show them to the model.
 _ENGINE_ERRORS = RetryAfter, BudgetExceeded, LeaseLost
@@ -24,28 +27,28 @@ _calling: "ContextVar[AgentRun | None]" = ContextVar("calling_agent_run", defaul
 class AgentRun:
     """An `AgentRun` makes the recorded calls of one `agent.run`, under names that no other one uses."""
 
-    def __init__(self, ctx: AttemptContext, agent: str, run_context: RunContext[Any]) -> None:
-        self.ctx, self.agent = ctx, agent
-        prompt = run_context.prompt or ()
+    def __init__(
+        self, ctx: AttemptContext, agent: str, prompt: str | Sequence[object] | None, stream: str | None
+    ) -> None:
+        self.ctx, self.agent, prompt = ctx, agent, prompt or ()
         texts = [prompt] if isinstance(prompt, str) else [each for each in prompt if isinstance(each, str)]
         # Concurrent runs of one agent differ by their prompts, or else by the order in which they began.
         self.key = ctx._calls.names.by_identity(f"agent {agent}", texts)
-        self.is_sub_agent = (outer := _calling.get()) is not None and outer.ctx is ctx
+        # A sub-agent's answer is a tool's result, and no part of the run's output.
+        is_sub_agent = (outer := _calling.get()) is not None and outer.ctx is ctx
+        self.stream = None if is_sub_agent and stream == DEFAULT_STREAM else stream
+        # The name of the model's latest recorded call, and the step and the attempt that it answered.
+        self._last_model_call: str | None = None
+        self._last_request = -1, 0
         self._engine_error: Exception | None = None
         self._in_progress: set[asyncio.Future[None]] = set()
         # The name under which to note that the model's latest answer is unusable, while no call follows it.
         self._last_answer: str | None = None
 
-    @staticmethod
-    def of(ctx: AttemptContext, agent: str, run_context: RunContext[Any]) -> "AgentRun":
-        """Returns the pass's `AgentRun` for the agent run that `run_context` belongs to."""
-        runs: dict[tuple[str, str | None], AgentRun] = vars(ctx).setdefault("_pydantic_ai_runs", {})
-        if (key := (agent, run_context.run_id)) not in runs:
-            runs[key] = AgentRun(ctx, agent, run_context)
-        return runs[key]
-
-    def end(self, run_context: RunContext[Any]) -> None:
-        vars(self.ctx)["_pydantic_ai_runs"].pop((self.agent, run_context.run_id), None)
+    def write(self, text: str) -> None:
+        """Writes some of the model's text to the run's stream."""
+        if text and self.stream is not None:
+            self.ctx.stream(self.stream).write(text)
 
     async def record(self, label: str, identity: Any, call: Callable[[], Awaitable[Any]]) -> Any:
         """Returns the JSON that `call` returns, or that it returned in an earlier pass."""
@@ -83,10 +86,28 @@ class AgentRun:
         if self._engine_error is not None:
             raise self._engine_error
 
-    async def record_answer(self, label: str, identity: Any, call: Callable[[], Awaitable[Any]]) -> Any:
-        """Does what `record` does, but asks the model again if its answer has failed an attempt."""
+    async def record_answer(
+        self, label: str, request: ModelRequestParams, call: Callable[[], Awaitable[Any]]
+    ) -> Any:
+        """Does what `record` does, but asks the model again if its answer has failed an attempt.
+
+        The text of an answer that the agent has rejected is retracted when the model is asked for another.
+        """
+        step, messages = request.run_context.run_step, request.run_context.messages
+        identity, (last_step, last_attempt) = [step, request.attempt], self._last_request
+        is_correction = (step == last_step and request.attempt > last_attempt) or any(
+            isinstance(part, RetryFeedbackPart) for message in messages[-1:] for part in message.parts
+        )
+
+        async def ask() -> Any:
+            if is_correction and self.stream is not None and self._last_model_call is not None:
+                recording.retract(self.ctx, self._last_model_call, self.stream)
+            return {"call": recording.name_of_call(self.ctx), "response": await call()}
+
         while True:
-            answer = await self.record(label, identity, call)
+            stored = await self.record(label, identity, ask)
+            answer, self._last_model_call = stored["response"], stored["call"]
+            self._last_request = step, request.attempt
             name = self.ctx._calls.names.by_identity(f"unusable answer {self.agent}", [self.key, identity])
             if name not in self.ctx._record.stored_calls:
                 self._last_answer = name
@@ -96,6 +117,7 @@ class AgentRun:
             except UnexpectedModelBehavior:
                 # An earlier pass caught the error and went on, so this pass must come to the same error.
                 return answer
+            is_correction = True
 
     async def reject_last_answer(self, error: UnexpectedModelBehavior) -> None:
         """Raises `error` as that of a recorded call, if the model's latest answer has led to no other call.

@@ -32,25 +32,24 @@ from orchestrator.integrations.pydantic_ai.agent_runs import AgentRun
 from orchestrator.integrations.pydantic_ai.model_errors import restore_http_class
 
 Operation = DurableOperation[Any, Any, Any]
-# Gets an agent run, and returns the function that writes its text to the run's stream, if there is one.
-TextWriter = Callable[[AgentRun], Callable[[str], None] | None]
+FindRun = Callable[[RunContext[Any]], AgentRun | None]
 
 
 class RecordingBackend(DurableOperationBackend[None]):
-    """A `RecordingBackend` binds the operations of the agent that is named `agent`."""
+    """A `RecordingBackend` binds one agent's operations. `find_run` returns None outside a run."""
 
-    def __init__(self, agent: str, text_writer: TextWriter) -> None:
-        self._agent, self._text_writer = agent, text_writer
+    def __init__(self, find_run: FindRun) -> None:
+        self._find_run = find_run
 
     def bind(self, operation: Operation) -> BoundDurableOperation[Any, Any, Any]:
         match operation.operation_id:
             case ModelRequestId() | ModelCompactMessagesId():
-                return _ModelCall(operation, self._agent, self._text_writer)
+                return _ModelCall(operation, self._find_run)
             case ToolsetCallToolId():
-                return _ToolCall(operation, self._agent)
+                return _ToolCall(operation, self._find_run)
             case EventStreamHandlerId():
-                return _EventHandlerCall(operation, self._agent)
-        return _RecordedOperation(operation, self._agent)
+                return _EventHandlerCall(operation, self._find_run)
+        return _RecordedOperation(operation, self._find_run)
 
     def config_for_tool(self, operation: Operation, *, tool: object | None, tool_name: str) -> None:
         return None
@@ -65,18 +64,18 @@ class RecordingBackend(DurableOperationBackend[None]):
 class _RecordedOperation(BoundDurableOperation[Any, Any, Any]):
     """A `_RecordedOperation` stores only the result, since the parameters hold the whole conversation."""
 
-    def __init__(self, operation: Operation, agent: str) -> None:
-        self._operation, self._agent = operation, agent
+    def __init__(self, operation: Operation, find_run: FindRun) -> None:
+        self._operation, self._find_run = operation, find_run
 
     @property
     def operation(self) -> Operation:
         return self._operation
 
     async def __call__(self, params: Any, *, config: object | None = None) -> Any:
-        if (ctx := recording.running_context()) is None:
-            return await self._operation.handler(params)
         run_context = params.ctx if hasattr(params, "ctx") else params.run_context
-        run, has_run = AgentRun.of(ctx, self._agent, run_context), False
+        if (run := self._find_run(run_context)) is None:
+            return await self._operation.handler(params)
+        has_run = False
 
         async def call() -> Any:
             nonlocal has_run
@@ -97,7 +96,7 @@ class _RecordedOperation(BoundDurableOperation[Any, Any, Any]):
     async def _record(
         self, run: AgentRun, params: Any, place: Any, call: Callable[[], Awaitable[Any]]
     ) -> Any:
-        return await run.record(self._label(params), place, call)
+        return await run.record(self._label(run, params), place, call)
 
     async def _execute(self, run: AgentRun, params: Any) -> Any:
         return self._operation.result_codec.dump(await self._handle(params))
@@ -114,11 +113,11 @@ class _RecordedOperation(BoundDurableOperation[Any, Any, Any]):
             return await _outside_attempt(partial(self._operation.handler, params))
         return await self._operation.handler(params)
 
-    def _label(self, params: Any) -> str:
+    def _label(self, run: AgentRun, params: Any) -> str:
         """Returns what the run's history calls this operation. This is a stored format."""
         match operation_id := self._operation.operation_id:
             case ModelRequestId():
-                return f"model {self._agent}"
+                return f"model {run.agent}"
             case ToolsetCallToolId():
                 return f"tool {params.name}"
             case ToolsetValidateToolArgumentsId():
@@ -129,20 +128,18 @@ class _RecordedOperation(BoundDurableOperation[Any, Any, Any]):
                 return f"instructions of {operation_id.toolset_id}"
             case CapabilityOperationId():
                 return f"{operation_id.capability_id}.{operation_id.operation}"
-        return JournalOperationNamer(self._agent).operation_name(operation_id)
+        return JournalOperationNamer(run.agent).operation_name(operation_id)
 
 
 class _ModelCall(_RecordedOperation):
     """A `_ModelCall` also spends the usage, and writes the text of an answer that is not streamed."""
 
-    def __init__(self, operation: Operation, agent: str, text_writer: TextWriter) -> None:
-        super().__init__(operation, agent)
-        self._text_writer = text_writer
-
     async def _record(
         self, run: AgentRun, params: Any, place: Any, call: Callable[[], Awaitable[Any]]
     ) -> Any:
-        return await run.record_answer(self._label(params), place, call)
+        if isinstance(self._operation.operation_id, ModelRequestId):
+            return await run.record_answer(self._label(run, params), params, call)
+        return await super()._record(run, params, place, call)
 
     async def _execute(self, run: AgentRun, params: Any) -> Any:
         await recording.arequire_budget(run.ctx)
@@ -157,12 +154,8 @@ class _ModelCall(_RecordedOperation):
         response = result if isinstance(result, ModelResponse) else result.response
         recording.spend_usage(run.ctx, response.usage.input_tokens, response.usage.output_tokens)
         request = self._operation.operation_id
-        if (
-            isinstance(request, ModelRequestId)
-            and not request.streaming
-            and (write := self._text_writer(run))
-        ):
-            write("".join(part.content for part in response.parts if isinstance(part, TextPart)))
+        if isinstance(request, ModelRequestId) and not request.streaming:
+            run.write("".join(part.content for part in response.parts if isinstance(part, TextPart)))
         return self._operation.result_codec.dump(result)
 
 

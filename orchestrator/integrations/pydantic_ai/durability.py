@@ -2,7 +2,7 @@
 
 import asyncio
 import sys
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Mapping
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Mapping
 from copy import copy
 from dataclasses import replace
 from datetime import datetime
@@ -45,20 +45,19 @@ from pydantic_ai.tools import AgentDepsT
 from orchestrator.durations import Duration, timeout_or_none
 from orchestrator.errors import InvalidInput
 from orchestrator.integrations import recording
-from orchestrator.integrations.pydantic_ai.agent_runs import AgentRun
+from orchestrator.integrations.pydantic_ai.agent_runs import DEFAULT_STREAM, AgentRun
 from orchestrator.integrations.pydantic_ai.backend import RecordingBackend
 from orchestrator.integrations.pydantic_ai.external_events import SignalWaiter
 from orchestrator.integrations.pydantic_ai.model_errors import as_retry_after, cannot_succeed
-from orchestrator.limits import check_name
+from orchestrator.limits import check_name, check_names
 from orchestrator.rules.seeds_and_hashes import digest
+from orchestrator.worker.context.context import AttemptContext
 from orchestrator.worker.context.control_flow_exceptions import (
     Continued,
     StoredDataMismatch,
     Suspended,
     unretryable,
 )
-
-_DEFAULT_STREAM = "output"
 
 
 def _unstorable(error: Exception) -> BaseException:
@@ -69,9 +68,9 @@ class SagaDurability(BaseDurabilityCapability[AgentDepsT]):
     """This capability records an agent's model calls and tool calls while it runs in a workflow or a step.
 
     The model's text goes to the run's stream that is named `stream`. A tool call that needs approval becomes
-    a question to `approvers`, and is denied if nobody answers within `timeout`. `name` stands for the agent
-    in the run's history, and defaults to the agent's own. `models` and `event_stream_handler` are as for
-    Pydantic AI's other durability capabilities. Outside a run, the capability records nothing.
+    a question to `approvers`, and is denied if nobody answers within `approval_timeout`. `name` stands for
+    the agent in the run's history, and defaults to the agent's own. `models` and `event_stream_handler` are
+    as for Pydantic AI's other durability capabilities. Outside a run, the capability records nothing.
     """
 
     engine_spec = DurabilityEngineSpec(
@@ -90,17 +89,17 @@ class SagaDurability(BaseDurabilityCapability[AgentDepsT]):
     def __init__(
         self,
         *,
-        stream: str | None = _DEFAULT_STREAM,
+        stream: str | None = DEFAULT_STREAM,
         approvers: Iterable[str] | None = None,
-        timeout: Duration | None = None,
+        approval_timeout: Duration | None = None,
         name: str | None = None,
         models: Mapping[str, Model] | None = None,
         event_stream_handler: EventStreamHandler[AgentDepsT] | None = None,
     ) -> None:
         super().__init__(models=models, event_stream_handler=self._handle_events, name=name)
         self._stream = None if stream is None else check_name(stream, "A stream's name")
-        self._approvers = approvers if approvers is None or isinstance(approvers, str) else list(approvers)
-        self._timeout_s = timeout_or_none(timeout)
+        self._approvers = None if approvers is None else check_names(approvers, "An approver")
+        self._timeout_s = timeout_or_none(approval_timeout)
         self._users_handler = event_stream_handler
 
     def for_agent(self, agent: AbstractAgent[AgentDepsT, Any]) -> AbstractCapability[AgentDepsT]:
@@ -122,7 +121,7 @@ class SagaDurability(BaseDurabilityCapability[AgentDepsT]):
         return recording.running_context() is not None
 
     def get_durable_operation_backend(self) -> RecordingBackend:
-        return RecordingBackend(self.name, self._text_writer)
+        return RecordingBackend(self._agent_run)
 
     def get_default_run_id(self) -> str | None:
         if (ctx := recording.running_context()) is None:
@@ -134,14 +133,20 @@ class SagaDurability(BaseDurabilityCapability[AgentDepsT]):
         return conversation_id_from_run_id(run_id) if self.in_durable_context else None
 
     async def wrap_run(self, ctx: RunContext[AgentDepsT], *, handler: WrapRunHandler) -> AgentRunResult[Any]:
-        """Converts the agent's errors as they leave it, so that its own fallbacks and retries come first."""
         if (run := self._agent_run(ctx)) is None:
             return await handler()
         try:
             with replay_scope():
                 result = await super().wrap_run(ctx, handler=handler)
-            run.raise_engine_error()
-        except Exception as error:
+        finally:
+            _agent_runs_of(run.ctx).pop((self.name, ctx.run_id), None)
+        run.raise_engine_error()
+        _fix_timestamps(result.new_messages())
+        return result
+
+    async def on_run_error(self, ctx: RunContext[AgentDepsT], *, error: BaseException) -> AgentRunResult[Any]:
+        """Converts an error only as it leaves the agent, so the agent's fallbacks and retries come first."""
+        if isinstance(error, Exception) and (run := self._agent_run(ctx)) is not None:
             run.raise_engine_error()
             if pause := as_retry_after(error):
                 raise pause from error
@@ -149,11 +154,7 @@ class SagaDurability(BaseDurabilityCapability[AgentDepsT]):
                 unretryable(error)
             elif isinstance(error, UnexpectedModelBehavior):
                 await run.reject_last_answer(error)
-            raise
-        finally:
-            run.end(ctx)
-        _fix_timestamps(result.new_messages())
-        return result
+        raise error
 
     # Waits
 
@@ -198,31 +199,25 @@ class SagaDurability(BaseDurabilityCapability[AgentDepsT]):
         # If this is true, every request is streamed, which not every model supports.
         return self._users_handler is not None
 
-    async def wrap_run_event_stream(
+    def wrap_run_event_stream(
         self, ctx: RunContext[AgentDepsT], *, stream: AsyncIterable[AgentStreamEvent]
     ) -> AsyncIterable[AgentStreamEvent]:
-        events = stream if self._users_handler is None else super().wrap_run_event_stream(ctx, stream=stream)
-        try:
-            async for event in events:
-                yield event
-        finally:
-            if close := getattr(events, "aclose", None):
-                await close()
+        return stream if self._users_handler is None else super().wrap_run_event_stream(ctx, stream=stream)
 
     async def _handle_events(
         self, ctx: RunContext[AgentDepsT], events: AsyncIterable[AgentStreamEvent], /
     ) -> None:
         """Writes a streamed answer's text as it comes, and passes each event on to the user's handler."""
+        # The base class calls this on the capability that the user made, and not on the agent's copy of it.
         durability = self.from_run_context(ctx)
-        run = durability and durability._agent_run(ctx)
-        write = run and self._text_writer(run)
+        run = None if durability is None else durability._agent_run(ctx)
 
         async def written() -> AsyncIterator[AgentStreamEvent]:
             async for event in events:
-                if write and isinstance(event, PartStartEvent) and isinstance(event.part, TextPart):
-                    write(event.part.content)
-                elif write and isinstance(event, PartDeltaEvent) and isinstance(event.delta, TextPartDelta):
-                    write(event.delta.content_delta)
+                if run and isinstance(event, PartStartEvent) and isinstance(event.part, TextPart):
+                    run.write(event.part.content)
+                elif run and isinstance(event, PartDeltaEvent) and isinstance(event.delta, TextPartDelta):
+                    run.write(event.delta.content_delta)
                 yield event
 
         remaining = written()
@@ -231,17 +226,20 @@ class SagaDurability(BaseDurabilityCapability[AgentDepsT]):
         async for _ in remaining:
             pass
 
-    def _text_writer(self, run: AgentRun) -> Callable[[str], None] | None:
-        # A sub-agent's answer is a tool's result, and no part of the run's output.
-        if self._stream is None or (run.is_sub_agent and self._stream == _DEFAULT_STREAM):
-            return None
-        write = run.ctx.stream(self._stream).write
-        return lambda text: write(text) if text else None
-
     def _agent_run(self, run_context: RunContext[Any]) -> AgentRun | None:
-        return (
-            None if (ctx := recording.running_context()) is None else AgentRun.of(ctx, self.name, run_context)
-        )
+        """Returns the pass's state for the agent run that `run_context` belongs to, or None outside a run."""
+        if (ctx := recording.running_context()) is None:
+            return None
+        runs = _agent_runs_of(ctx)
+        if (key := (self.name, run_context.run_id)) not in runs:
+            runs[key] = AgentRun(ctx, self.name, run_context.prompt, self._stream)
+        return runs[key]
+
+
+def _agent_runs_of(ctx: AttemptContext) -> dict[tuple[str, str | None], AgentRun]:
+    """Returns a pass's unfinished agent runs, by agent and id. They are kept on `ctx`, and so end with it."""
+    runs: dict[tuple[str, str | None], AgentRun] = vars(ctx).setdefault("_pydantic_ai_runs", {})
+    return runs
 
 
 def _has_background_tools(agent: AbstractAgent[Any, Any]) -> bool:

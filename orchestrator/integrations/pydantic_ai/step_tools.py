@@ -8,8 +8,6 @@ from pydantic_ai import ModelRetry, RunContext, Tool, UserError
 from pydantic_ai.exceptions import ToolFailed
 
 from orchestrator.errors import DefinitionError, StepFailed, short_repr
-from orchestrator.integrations import recording
-from orchestrator.integrations.pydantic_ai.agent_runs import AgentRun
 from orchestrator.integrations.pydantic_ai.durability import SagaDurability
 from orchestrator.saga.called_step import CalledStep
 
@@ -30,15 +28,15 @@ def tool(step: CalledStep[..., Any], /, *, report_failure: bool = False, **optio
         )
 
     async def call(run_context: RunContext[Any], /, *args: Any, **kwargs: Any) -> Any:
-        ctx, durability = recording.running_context(), SagaDurability.from_run_context(run_context)
-        if ctx is None or durability is None:
+        durability = SagaDurability.from_run_context(run_context)
+        if durability is None or (run := durability._agent_run(run_context)) is None:
             raise UserError(
                 f"Step {step.name!r} can be a tool only of an agent that has capabilities=[SagaDurability()] "
                 "and runs inside a workflow or a step."
             )
         try:
-            async with AgentRun.of(ctx, durability.name, run_context).calling():
-                return await step.acall(ctx, *args, **kwargs)
+            async with run.calling():
+                return await run.ctx._step_calls.acall(step, args, kwargs)
         except StepFailed as failed:
             if failed.error.type == ModelRetry.__name__:
                 raise ModelRetry(failed.error.message) from failed
