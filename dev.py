@@ -38,7 +38,7 @@ COMMANDS = {
     # ruff lays out the signatures of the API's page.
     "docs": (["mkdocs", "mkdocs-material", "mkdocstrings-python", "ruff"], ["mkdocs build --strict"]),
     "package": (["build"], ["python .ci/check_package.py"]),
-    "bench": (["-e", ".[all]", *PEERS, "matplotlib", "psutil"], ["python -m benchmarks"]),
+    "bench": (["-e", ".[all,pydantic-ai]", *PEERS, "matplotlib", "psutil"], ["python -m benchmarks"]),
     "swarm": (["-e", ".[all]", "matplotlib", "psutil"], ["python -m benchmarks.swarm"]),
 }
 

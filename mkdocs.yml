@@ -74,8 +74,16 @@ nav:
       - recipes/fastapi.md
       - recipes/django.md
       - recipes/dramatiq-and-celery.md
-      - recipes/llm-agents.md
       - source/sagas/shop/README.md
+  - Agents:
+      - agents/index.md
+      - agents/pydantic-ai.md
+      - agents/openai-agents.md
+      - agents/langgraph.md
+      - agents/streams.md
+      - agents/questions.md
+      - agents/budgets.md
+      - agents/external.md
       - source/sagas/swarm/README.md
   - Coordination:
       - coordination/facts.md

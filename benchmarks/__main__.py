@@ -12,7 +12,19 @@ from pathlib import Path
 from benchmarks.races import Options
 
 DATABASES = ("sqlite", "postgres")
-TABLES = ("short", "network", "workflows", "long", "coordination", "forensics", "server", "prove", "growth")
+TABLES = (
+    "short",
+    "network",
+    "workflows",
+    "agents",
+    "streams",
+    "long",
+    "coordination",
+    "forensics",
+    "server",
+    "prove",
+    "growth",
+)
 
 
 def main() -> int:
@@ -21,8 +33,8 @@ def main() -> int:
     parser.add_argument(
         "--table",
         choices=TABLES,
-        help="three-step sagas, the same across a network, workflows and entities, long-lived ones, "
-        "decisions and views, a long history, the server, prove, or costs at ten times the size",
+        help="three-step sagas, the same across a network, workflows and entities, "
+        "an agent's turns, streams, long-lived runs, decisions and views, a long history, the server, prove, or costs at ten times the size",
     )
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument(

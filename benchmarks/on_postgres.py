@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from benchmarks import coordination, forensics, growth, long_lived, serving, workflows
+from benchmarks import agent_turns, coordination, forensics, growth, long_lived, serving, streams, workflows
 from benchmarks.contender import SERVER_PID
 from benchmarks.races import Options, report
 from benchmarks.short import heats, tables
@@ -37,6 +37,8 @@ def measure(folder: Path, options: Options) -> list[bool]:
                 races = heats.on_postgres(folder, plain.url(), synced.url())
                 met += tables.measure(f"PostgreSQL {number.split()[0]}", races, empty, options)
         met += workflows.measure("PostgreSQL", empty, rounds, runs) if "workflows" in wanted else []
+        met += agent_turns.measure("PostgreSQL", empty, rounds) if "agents" in wanted else []
+        met += streams.measure("PostgreSQL", empty) if "streams" in wanted else []
         met += long_lived.measure("PostgreSQL", empty, rounds, runs) if "long" in wanted else []
         met += growth.measure("PostgreSQL", empty, rounds) if "growth" in wanted else []
         met += coordination.measure("PostgreSQL", empty, rounds, runs) if "coordination" in wanted else []

@@ -4,7 +4,17 @@ import itertools
 import sqlite3
 from pathlib import Path
 
-from benchmarks import coordination, forensics, growth, long_lived, proving, serving, workflows
+from benchmarks import (
+    agent_turns,
+    coordination,
+    forensics,
+    growth,
+    long_lived,
+    proving,
+    serving,
+    streams,
+    workflows,
+)
 from benchmarks.races import Options
 from benchmarks.short import heats, tables
 
@@ -15,6 +25,8 @@ def measure(folder: Path, options: Options) -> list[bool]:
     if "short" in wanted:
         met += tables.measure(f"SQLite {sqlite3.sqlite_version}", heats.on_sqlite(), empty, options)
     met += workflows.measure("SQLite", empty, rounds, runs) if "workflows" in wanted else []
+    met += agent_turns.measure("SQLite", empty, rounds) if "agents" in wanted else []
+    met += streams.measure("SQLite", empty) if "streams" in wanted else []
     met += long_lived.measure("SQLite", empty, rounds, runs) if "long" in wanted else []
     met += growth.measure("SQLite", empty, rounds) if "growth" in wanted else []
     met += coordination.measure("SQLite", empty, rounds, runs) if "coordination" in wanted else []

@@ -20,9 +20,9 @@ NOTICE = "<!-- The rest of this page is written from the code by `python -m docs
 EVERYWHERE = "--db", "--json"
 # An event goes in the first section whose pattern its name begins with.
 SECTIONS = {
-    "Runs": "Plan|Run|Undo|Signal|Input",
+    "Runs": "Plan|Run|Undo|Signal|Input|Descendant|DecisionEscalationReported",
     "Tasks": "Task|Lease|Escalation|Step|Late|Result|Items|Routes|Answers|Checkp|Owner|Emitted|Wait|Child"
-    "|Timeout|Stop|Calls|WorkCommitted|Labels|Value|State",
+    "|Timeout|Stop|Calls|WorkCommitted|Labels|Value|State|Chunks|Spent",
     "Entities and debounced starts": "Entity|Burst",
     "Queues, workers, breakers and schedules": "Queue|Worker|Breaker|Schedule",
     "Facts, markers and triggers": "Fact|Marker|Trigger",

@@ -484,7 +484,7 @@ class RunningAttempt:
         except BaseException as error:
             # Another attempt would return a value that is just as unfit to store, unless its data was wrong.
             failure = failure_of(error, config.redactor, trace=False)
-            is_useless = state.is_workflow or not is_invalid_data(error)
+            is_useless = state.is_workflow or not (isinstance(value, dict | list) and is_invalid_data(error))
             self._report_failure(FailTask(task.id, claim.fence, failure, retry_is_useless=is_useless))
         else:
             if not complete.continues and config.storage.artifacts.needs_offloading(complete.result):

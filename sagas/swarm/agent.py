@@ -1,35 +1,35 @@
-"""An agent: it asks the model turn by turn until that is done with its topic, and files a draft."""
+"""A researcher: an agent that looks into one topic, and saves notes that are deleted if the report fails."""
 
-from functools import partial
+from pydantic_ai import Agent
 
-from orchestrator import Permanent, Saga
+from orchestrator import Context, step, workflow
+from orchestrator.integrations.pydantic_ai import SagaDurability, tool
 
-from .desk import Job
-
-MAX_TURNS = 10
-
-research = Saga("research", input=str)
+from . import files
+from .models import model
 
 
-@research.step(queue="model")
-def investigate(ctx: Job) -> list[str]:
-    """After a 429 or a crash the loop starts again, and the turns that are stored cost no call."""
-    notes: list[str] = []
-    for turn in range(1, MAX_TURNS + 1):
-        note = ctx.checkpoint(f"turn {turn}", partial(ctx.deps.model.ask, "agent", ctx.input, *notes))
-        if note == "DONE":
-            return notes
-        notes.append(note)
-    raise Permanent(f"the model was not done after {MAX_TURNS} turns")
+@step
+def save_note(ctx: Context, text: str) -> str:
+    """Saves one finding for the report's records."""
+    files.write(f"notes/{ctx.idempotency_key}", text)
+    return "saved"
 
 
-@research.step
-def draft(ctx: Job) -> str:
-    text = "\n".join([f"## {ctx.input}", "", *ctx.result(investigate)])
-    ctx.deps.write(f"drafts/{ctx.idempotency_key}", text)
-    return text
+@save_note.compensate
+def discard_note(ctx: Context, result: str | None) -> None:
+    files.discard(f"notes/{ctx.forward_key}")
 
 
-@draft.compensate
-def discard(ctx: Job, text: str | None) -> None:
-    ctx.deps.discard(f"drafts/{ctx.forward_key}")
+researcher = Agent(
+    model(custom_output_text="It is within reach, with some care."),
+    name="researcher",
+    instructions="You are a researcher. Save your main finding as a note, then sum it up in a paragraph.",
+    tools=[tool(save_note)],
+    capabilities=[SagaDurability()],
+)
+
+
+@workflow(queue="research")
+async def research(ctx: Context, topic: str) -> str:
+    return f"## {topic}\n\n{(await researcher.run(topic)).output}"
