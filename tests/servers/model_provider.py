@@ -49,6 +49,8 @@ class Reply:
     hold: Hold | None = None
     # Closes the connection after the first piece of a stream, or halfway through any other body.
     cut: bool = False
+    # More items of the output, such as a custom tool's call. Only the Responses protocol has these.
+    items: Sequence[dict[str, Any]] = ()
 
     @property
     def pieces(self):
@@ -329,7 +331,7 @@ class _ResponsesAnswer(_Answer):
             yield self._event("output_item.added", output_index=index, item=empty)
             if is_text:
                 yield from self._message_events(item["content"][0], {**place, "content_index": 0})
-            else:
+            elif item["type"] == "function_call":
                 yield self._event("function_call_arguments.delta", **place, delta=item["arguments"])
                 yield self._event(
                     "function_call_arguments.done", **place, name=item["name"], arguments=item["arguments"]
@@ -357,7 +359,8 @@ class _ResponsesAnswer(_Answer):
             {"type": "function_call", "id": f"fc_{id}", "call_id": id, "name": name, "arguments": arguments}
             for name, arguments, id in self.calls
         ]
-        return [{**item, "status": "completed"} for item in ([message] if self.text else []) + calls]
+        items = [*([message] if self.text else []), *calls, *self.reply.items]
+        return [{**item, "status": "completed"} for item in items]
 
     def _body(self, status, output, usage):
         return {
