@@ -7,12 +7,13 @@ from functools import partial
 from math import inf
 from typing import Any, NamedTuple, NoReturn
 
-from orchestrator.app import access_tokens, entity_operations, escalations
+from orchestrator.app import access_tokens, entity_operations, escalations, question_reports, questions
 from orchestrator.app.argument_checks import run_filter
 from orchestrator.app.claim import ClaimReporter
 from orchestrator.app.entity_operations import EntityDetails
 from orchestrator.app.escalations import Escalation
 from orchestrator.app.orchestrator import Orchestrator
+from orchestrator.app.question_reports import QuestionReport
 from orchestrator.app.run import Run
 from orchestrator.clock import steady
 from orchestrator.coordination import arguments
@@ -21,17 +22,20 @@ from orchestrator.coordination.decisions.api import Decision, close_overdue
 from orchestrator.coordination.decisions.status import DecisionStatus
 from orchestrator.coordination.entities.queries import EntityStatus
 from orchestrator.durations import Duration
-from orchestrator.errors import Conflict, OrchestratorError
+from orchestrator.errors import Conflict, OrchestratorError, Refused
 from orchestrator.events.envelope import DECISION_PREFIX, RUN_PREFIX
 from orchestrator.events.plan import Plan
 from orchestrator.limits import check_name
 from orchestrator.queries import run_search, runs
 from orchestrator.queries.entity_calls import EntityCall
 from orchestrator.queries.escalations import parse_id
+from orchestrator.queries.questions import QuestionFilter
+from orchestrator.queries.questions import parse_id as parse_question_id
 from orchestrator.queries.run_search import RunFilter, RunSummary, no_such_run
 from orchestrator.queries.run_status import RunStatus
 from orchestrator.queries.saga_plans import Plans
 from orchestrator.queries.token_restriction import TokenRestriction, readable_streams
+from orchestrator.rules.questions import require_approver
 from orchestrator.saga.compiler import Program
 from orchestrator.store.connection import Connection
 
@@ -70,7 +74,7 @@ class Caller(NamedTuple):
             raise Forbidden(f"This needs the scope {needs}, which token {self.name!r} lacks.")
 
     def acting_name(self, requested: str | None) -> str:
-        """Returns the name under which the caller votes, bids or resolves an escalation.
+        """Returns the name under which the caller votes, bids, answers or resolves an escalation.
 
         That is `requested`, or by default the access token's own name. Raises `Forbidden` if the token may
         not use the requested name.
@@ -127,6 +131,15 @@ class RunCriteria(NamedTuple):
     until: datetime | Duration | None
     waiting_for: str | None
     parent: str | None
+
+
+class QuestionCriteria(NamedTuple):
+    """Question criteria are the filters that a caller has sent for a list of open questions, unchecked."""
+
+    saga: str | None = None
+    run: str | None = None
+    labels: Mapping[str, str] | None = None
+    approver: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -376,6 +389,37 @@ class Access:
         wanted = escalations.escalation_filter(saga, step, labels, error_type, after, limit)
         return escalations.list_open(self.app._runtime, replace(wanted, restriction=self.caller.restriction))
 
+    def check_question(self, question_id: str, *, change: bool = False) -> None:
+        """Raises unless the caller may read the run that asked a question or, with `change`, act on it."""
+        self.run(parse_question_id(question_id)[0].removeprefix(RUN_PREFIX), change=change)
+
+    def questions(self, criteria: QuestionCriteria, after: str | None, limit: int) -> list[QuestionReport]:
+        """Returns a page of the open questions that match `criteria` and that the caller may read."""
+        found = questions.list_open(self.app._runtime, self._question_filter(criteria, after), limit)
+        return list(map(question_reports.report_of, found))
+
+    def count_questions(self, criteria: QuestionCriteria) -> int:
+        """Returns how many of the open questions that the caller may read match `criteria`."""
+        return question_reports.count_open(self.app, self._question_filter(criteria, None))
+
+    def answer(self, question_id: str, value: Any, by: str | None, reason: str) -> str:
+        """Answers a question under the name `by`, which defaults to the token's, and returns that name.
+
+        An external agent cannot approve what it has asked itself, unless its token is also an operator's.
+        """
+        self.check_question(question_id, change=True)
+        by, asked = self.caller.acting_name(by), question_reports.stored_question(self.app, question_id)
+        if by == self.caller.name == asked.record.actor and "operate" not in self.caller.scopes:
+            raise Forbidden(
+                f"Token {by!r} has asked question {question_id!r}, so someone else must answer it."
+            )
+        try:
+            require_approver(question_id, asked.question, by)
+        except Refused as error:
+            raise Forbidden(str(error)) from None
+        questions.answer(self.app._runtime, question_id, value, by, reason)
+        return by
+
     def check_conflict(self, conflict: Conflict) -> None:
         """Raises `Forbidden` if a `Conflict` error would reveal a run that the caller may not read.
 
@@ -431,6 +475,14 @@ class Access:
             criteria.waiting_for,
             criteria.parent,
         )
+        return replace(checked, restriction=self.caller.restriction)
+
+    def _question_filter(self, criteria: QuestionCriteria, after: str | None) -> QuestionFilter:
+        if criteria.run is not None:
+            self.run(criteria.run)
+        if after is not None:
+            self.check_question(after)
+        checked = questions.question_filter(self.app._runtime, *criteria, after)
         return replace(checked, restriction=self.caller.restriction)
 
     def _plan_of(self, run_id: str) -> Plan:

@@ -8,7 +8,7 @@ import asyncio
 import logging
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Awaitable, Callable, Hashable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -30,6 +30,7 @@ from orchestrator.store.database import Database
 logger = logging.getLogger("orchestrator")
 
 K = TypeVar("K")
+T = TypeVar("T")
 
 # A check is given the futures of the waiting requests, each with what it waits for, and resolves those whose
 # wait is over. It may return a number of seconds after which it should be called again.
@@ -68,6 +69,7 @@ class LogWatcher:
         self._lock = threading.Lock()
         self._waiting: dict[WaiterCheck[Any], dict[Future[Any], Any]] = {}
         self._waiter_count = 0
+        self._awaiting_close: set[Future[None]] = set()
         self._listener = LogListener(self.database)
         self._thread: threading.Thread | None = None
 
@@ -113,6 +115,21 @@ class LogWatcher:
             with self._lock:
                 del self._waiting[check][waiter]
 
+    async def until_closed(self, work: Callable[[], Awaitable[T]]) -> T | None:
+        """Returns the result of `work`. If the server shuts down first, cancels `work` and returns None."""
+        closing, working = Future[None](), asyncio.ensure_future(work())
+        with self._lock:
+            self._awaiting_close.add(closing)
+        try:
+            if not self.closed:
+                either: list[asyncio.Future[Any]] = [working, asyncio.wrap_future(closing)]
+                await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+            return working.result() if working.done() else None
+        finally:
+            working.cancel()
+            with self._lock:
+                self._awaiting_close.remove(closing)
+
     def check_now(self) -> None:
         """Makes the watcher check the long polls soon, even if the log has not changed."""
         self._listener.wake()
@@ -121,7 +138,8 @@ class LogWatcher:
         """Wakes every request that is waiting for the event log, and makes later waits return at once."""
         with self._lock:
             self.closed = True
-        for waiters in self._snapshot().values():
+            awaiting_close = list(self._awaiting_close)
+        for waiters in (awaiting_close, *self._snapshot().values()):
             for waiter in waiters:
                 wake_waiter(waiter, None)
         self.check_now()

@@ -14,6 +14,7 @@ from starlette.types import Scope
 from orchestrator.app.authentication import Authenticator, admin_caller
 from orchestrator.app.orchestrator import Orchestrator
 from orchestrator.app.server_resources import Service
+from orchestrator.app.streams import LINK_PATH
 from orchestrator.http import console_routes, error_responses
 from orchestrator.http.api import (
     claims,
@@ -25,9 +26,11 @@ from orchestrator.http.api import (
     history,
     maintenance,
     published,
+    questions,
     queues,
     runs,
     server_info,
+    streams,
 )
 from orchestrator.http.openapi_schema_names import StableSchemaApi
 from orchestrator.http.routing import API_PREFIX, ServerState
@@ -61,6 +64,7 @@ def build_app(server: ServerState, hosts: Iterable[str]) -> FastAPI:
     # A path parameter also matches slashes, so the modules with longer paths go first.
     modules = [
         claims,
+        streams,
         published,
         history,
         events,
@@ -69,6 +73,7 @@ def build_app(server: ServerState, hosts: Iterable[str]) -> FastAPI:
         facts_and_markers,
         decisions,
         escalations,
+        questions,
         queues,
         maintenance,
         server_info,
@@ -97,11 +102,11 @@ def build_app(server: ServerState, hosts: Iterable[str]) -> FastAPI:
 def _is_untraced(scope: Scope) -> bool:
     """Returns whether a request must get no tracing span.
 
-    A span records the URL, which has a secret in a sign-in link or in a claim's id. Spans for the console's
-    polls and for health probes would only be noise.
+    A span records the URL, which has a secret in a sign-in link, a stream's link or a claim's id. Spans for
+    the console's polls and for health probes would only be noise.
     """
     path: str = scope.get("path", "")
-    return f"{API_PREFIX}/" not in path or f"{API_PREFIX}/claims" in path
+    return f"{API_PREFIX}/" not in path or f"{API_PREFIX}/claims" in path or LINK_PATH in path
 
 
 @asynccontextmanager

@@ -12,7 +12,7 @@ import prometheus_client
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from orchestrator.app.authorization import Access
+from orchestrator.app.authorization import Access, QuestionCriteria
 from orchestrator.app.stats import StatsSample, StatsSampler
 from orchestrator.queries.queues import QueueStatus
 from orchestrator.queries.workers import State
@@ -52,10 +52,15 @@ class ServerMetrics:
         An access token restricted to certain sagas or queues gets only the counts of its own runs and queues.
         """
         sample, restriction = stats.read(), access.caller.restriction
+        questions = GaugeMetricFamily(
+            "orchestrator_questions", "Open questions.", access.count_questions(QuestionCriteria())
+        )
         if restriction is None:
-            return generate_latest(_FixedCollector(_system_metrics(sample))) + generate_latest(self._registry)
+            system = _FixedCollector([*_system_metrics(sample), questions])
+            return generate_latest(system) + generate_latest(self._registry)
         queues = [each for each in sample.queues if access.may_read_queue(each.name)]
-        return generate_latest(_FixedCollector(_work_metrics(*stats.count_readable(restriction), queues)))
+        own = _work_metrics(*stats.count_readable(restriction), queues)
+        return generate_latest(_FixedCollector([*own, questions]))
 
 
 class _FixedCollector:

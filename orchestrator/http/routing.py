@@ -3,6 +3,7 @@
 import asyncio
 import re
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -21,6 +22,7 @@ from orchestrator.app.authorization import Access, Caller
 from orchestrator.app.event_feed import TooManyWaiters
 from orchestrator.app.orchestrator import Orchestrator
 from orchestrator.app.server_resources import Service
+from orchestrator.clock import steady
 from orchestrator.errors import Conflict, InvalidInput, did_you_mean
 from orchestrator.http import error_responses
 from orchestrator.http.auth import authorize
@@ -65,11 +67,46 @@ def server_of(request: Request) -> ServerState:
 
 
 @dataclass(frozen=True, slots=True)
-class CallContext:
-    """A call context gives a route its authorized request, its caller, and the application to act on."""
+class OpenRequest(ABC):
+    """An open request has been authorized by a token or a link, which must stay valid while it waits."""
 
     request: Request
     server: ServerState
+
+    @property
+    def service(self) -> Service:
+        return self.server.service
+
+    @property
+    @abstractmethod
+    def expires_at(self) -> float:
+        """The time on the clock `steady` at which the token or link expires."""
+
+    @abstractmethod
+    async def reauthorize(self) -> None:
+        """Raises if the token or link has been revoked or has expired since the request began."""
+
+    async def long_poll(self, wait: Coroutine[Any, Any, T]) -> T | None:
+        """Awaits `wait`, and returns its result, or None if the client has disconnected.
+
+        Raises if the server has too many long polls, or if the token or link is no longer valid afterwards.
+        """
+        result = None
+        try:
+            with self.service.log_watcher.count_waiter(), suppress(TimeoutError):
+                async with asyncio.timeout(max(self.expires_at - steady(), 0) + _TIMER_SLACK_S):
+                    result = await while_connected(self.request.receive, wait)
+        except TooManyWaiters:
+            wait.close()
+            raise
+        await self.reauthorize()
+        return result
+
+
+@dataclass(frozen=True, slots=True)
+class CallContext(OpenRequest):
+    """A call context gives a route its authorized request, its caller, and the application to act on."""
+
     access: Access
     required_scopes: Scopes
 
@@ -83,29 +120,12 @@ class CallContext:
         return self.access.app
 
     @property
-    def service(self) -> Service:
-        return self.server.service
+    def expires_at(self) -> float:
+        return self.caller.expires_at
 
     async def reauthorize(self) -> None:
-        """Raises if the caller's token has been revoked or has expired since the request began."""
         check_not_expired(self.caller)
         await authorize(self.server.authenticator, self.request, self.required_scopes)
-
-    async def long_poll(self, wait: Coroutine[Any, Any, T]) -> T | None:
-        """Awaits `wait`, and returns its result, or None if the client has disconnected.
-
-        Raises if the server has too many long polls, or if the token is no longer valid afterwards.
-        """
-        result = None
-        try:
-            with self.service.log_watcher.count_waiter(), suppress(TimeoutError):
-                async with asyncio.timeout(self.caller.seconds_left + _TIMER_SLACK_S):
-                    result = await while_connected(self.request.receive, wait)
-        except TooManyWaiters:
-            wait.close()
-            raise
-        await self.reauthorize()
-        return result
 
     async def read_json(self, *, has_result: bool) -> ParsedRequest:
         """Reads and parses the request's JSON body.

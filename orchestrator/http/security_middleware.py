@@ -9,6 +9,7 @@ from urllib.parse import quote, quote_from_bytes, unquote_to_bytes
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from orchestrator.app.streams import LINK_PATH
 from orchestrator.errors import InvalidInput
 from orchestrator.http.error_responses import HttpError
 from orchestrator.limits import check_names
@@ -25,6 +26,9 @@ _SECURITY_HEADERS = [
     (b"cross-origin-resource-policy", b"same-origin"),
     (b"cache-control", b"no-store"),
 ]
+# A stream's link is its own credential and uses no cookie, so a page of any origin may read from it.
+_ANY_ORIGIN = b"access-control-allow-origin", b"*"
+_HIDDEN_SECRET = "..."
 _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9_.-]+?)\.?)(?::[0-9]*)?")
 _PLAIN_PATH = re.compile(rb"[\w./~-]*")
 
@@ -40,6 +44,11 @@ class SecurityMiddleware:
         async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
                 message["headers"] = [*message.get("headers", ()), *_SECURITY_HEADERS]
+                if scope["path"].startswith(links := scope["root_path"] + LINK_PATH):
+                    message["headers"].append(_ANY_ORIGIN)
+                    # A server writes its access log from the scope, when the response starts.
+                    scope["path"] = links + _HIDDEN_SECRET
+                    scope["raw_path"] = scope["path"].encode()
             await send(message)
 
         if scope["type"] != "http":

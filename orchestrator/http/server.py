@@ -47,7 +47,7 @@ class HttpServer:
             timeout_graceful_shutdown=_SHUTDOWN_TIMEOUT_S,
             server_header=False,
             log_config=None,
-            # An access log would record the secrets in sign-in links and in claims' ids.
+            # An access log would record the secrets in sign-in links, in streams' links and in claims' ids.
             access_log=False,
         )
         self._uvicorn = uvicorn.Server(self._config)

@@ -10,9 +10,10 @@ from tests.http.conftest import both
 from tests.http.servers import TOKEN, Client, ok, problem
 
 OPEN = {"GET /healthz", "HEAD /healthz", "GET /sign-in", "POST /sign-in", "GET /sign-in/{name}"}
+OPEN |= {f"{method} /api/v1/stream-links/{{secret}}" for method in ("GET", "OPTIONS")}
 # Written out here, so that a route cannot change its scope unnoticed. Any other GET is for `read` alone.
 ALSO_FOR_WORK = (
-    r"GET (/openapi.json|/api/v1/(runs/\{id\}(/result|/brief|/published.*)?|"
+    r"GET (/openapi.json|/api/v1/(runs/\{id\}(/result|/brief|/published.*|/streams/.*)?|"
     r"entities/\{entity\}/\{key\}|(fact|marker|decision|artifact).*))"
 )
 FOR_WORK = r"POST /api/v1/(claims.*|markers.*|decisions/\{id\}/(ballots|proposals|bids|decline))"
@@ -24,9 +25,9 @@ def passes(route):
         return {"read", "work", "signal", "operate"}
     if route == "POST /mcp":
         return {"work", "signal", "operate"}
-    if route.endswith("/signals"):
+    if route.endswith(("/signals", "/answer")):
         return {"signal", "operate"}
-    if re.fullmatch(ALSO_FOR_WORK, route):
+    if re.fullmatch(ALSO_FOR_WORK, route) or route.endswith("/stream-links"):
         return {"read", "work"}
     if route == "POST /sign-out" or (route.startswith("GET") and route != "GET /api/v1/export"):
         return {"read"}
@@ -35,7 +36,7 @@ def passes(route):
     return {"work", "operate"} if re.fullmatch(FOR_BOTH, route) else {"operate"}
 
 
-def test_every_route_but_health_and_sign_in_refuses_a_missing_token_and_a_wrong_scope(http, app):
+def test_every_route_but_health_sign_in_and_links_refuses_a_missing_token_and_a_wrong_scope(http, app):
     tokens = {scope: app.tokens.create(scope, [scope]) for scope in ("read", "work", "signal", "operate")}
     routes = {f"{method} {each.path_format}" for each in http.api.routes for method in each.methods}
     assert len(routes) > 60 and routes > OPEN

@@ -87,6 +87,7 @@ def test_no_route_shows_or_changes_what_is_anothers(world, holder, http, app, re
     before = app.events()
     for route in sorted(guarded(http) - {"GET /console/static/{name}", "POST /claims"}):
         name = theirs.id if "/escalations/" in route else "NEAR" if "/queues/" in route else "theirs-0"
+        name += "@q3" if "/questions/" in route else ""
         method, path = re.sub(r"\{\w+\}", name, route).split()
         answer = ana.request(method, http.root + path)
         assert "SECRET" not in answer.text and "NEAR" not in answer.text.replace(name, ""), route

@@ -1,6 +1,6 @@
 """This module has the routes that return events, as pages or as a stream of server-sent events."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 from fastapi import Depends, Header, Query
 from starlette.concurrency import run_in_threadpool
@@ -8,13 +8,13 @@ from starlette.responses import Response
 
 from orchestrator import argument_parsing
 from orchestrator.app import entity_operations
-from orchestrator.app.event_reader import EventCriteria, EventReader
+from orchestrator.app.event_reader import EventCriteria, EventReader, NextPage
 from orchestrator.events.envelope import RUN_PREFIX, Event
 from orchestrator.http.parameters import AfterVersion, Labels, Limit, PathName, Time
 from orchestrator.http.permissions import READ, can_read_entity, can_read_run, checked_in_route
 from orchestrator.http.responses import page_response
 from orchestrator.http.routing import Call, CallContext, RouteGroup
-from orchestrator.http.server_sent_events import EventStreamResponse
+from orchestrator.http.server_sent_events import STREAM_RESPONSE, EventStreamResponse, Messages, wants_stream
 from orchestrator.limits import MAX_COUNT, MAX_POSITION
 
 routes = RouteGroup("events")
@@ -26,8 +26,6 @@ Types = Annotated[
 LastEventId = Annotated[
     int | None, Header(ge=0, le=MAX_POSITION, description="Where a stream resumes. It overrides `after`.")
 ]
-
-_STREAM_RESPONSE: dict[int | str, Any] = {200: {"content": {"text/event-stream": {}}}}
 
 
 async def _event_criteria(
@@ -49,7 +47,7 @@ async def _event_criteria(
 EventQuery = Annotated[EventCriteria, Depends(_event_criteria)]
 
 
-@routes("GET /events", READ, checked_in_route, list[Event], responses=_STREAM_RESPONSE)
+@routes("GET /events", READ, checked_in_route, list[Event], responses=STREAM_RESPONSE)
 def list_events(
     call: Call,
     criteria: EventQuery,
@@ -70,13 +68,13 @@ def list_events(
     reader = EventReader(
         call.service, call.access, criteria._replace(labels=argument_parsing.pairs(label, "label"))
     )
-    if not _wants_stream(call):
+    if not wants_stream(call.request):
         return page_response(call.request, reader.read_log(after, limit + 1, archived=bool(archived)), limit)
     start = after if last_event_id is None else last_event_id
-    return EventStreamResponse(call, start, reader.follow_log(archived=archived is not False))
+    return _events_response(call, start, reader.follow_log(archived=archived is not False))
 
 
-@routes("GET /runs/{id}/events", READ, can_read_run, list[Event], responses=_STREAM_RESPONSE)
+@routes("GET /runs/{id}/events", READ, can_read_run, list[Event], responses=STREAM_RESPONSE)
 def list_run_events(
     call: Call,
     id: PathName,
@@ -92,7 +90,7 @@ def list_run_events(
     return _stream_events(call, RUN_PREFIX + call.app.get(id).id, criteria, after, limit, last_event_id)
 
 
-@routes("GET /entities/{entity}/{key}/events", READ, can_read_entity, list[Event], responses=_STREAM_RESPONSE)
+@routes("GET /entities/{entity}/{key}/events", READ, can_read_entity, list[Event], responses=STREAM_RESPONSE)
 def list_entity_events(
     call: Call,
     entity: PathName,
@@ -115,12 +113,19 @@ def _stream_events(
     call: CallContext, stream: str, criteria: EventCriteria, after: int, limit: int, last_event_id: int | None
 ) -> Response:
     reader = EventReader(call.service, call.access, criteria)
-    if not _wants_stream(call):
+    if not wants_stream(call.request):
         return page_response(call.request, reader.read_stream(stream, after), limit)
     start = after if last_event_id is None else min(last_event_id, MAX_COUNT)
     next_page = reader.follow_stream(stream, start, run_in_threadpool, resumed=last_event_id is not None)
-    return EventStreamResponse(call, start, next_page)
+    return _events_response(call, start, next_page)
 
 
-def _wants_stream(call: CallContext) -> bool:
-    return "text/event-stream" in call.request.headers.get("accept", "").lower()
+def _events_response(call: CallContext, after: int, next_page: NextPage) -> Response:
+    """Returns a response that sends the events after the id `after`, and never ends by itself."""
+
+    async def next_messages(wait_s: float) -> Messages:
+        nonlocal after
+        text, after, _ = await next_page(after, wait_s)
+        return Messages(text)
+
+    return EventStreamResponse(call, next_messages)

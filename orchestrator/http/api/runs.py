@@ -5,6 +5,7 @@ from functools import partial
 from typing import Annotated, Any
 
 from fastapi import Depends, Query
+from pydantic import Field
 from starlette.concurrency import run_in_threadpool
 from starlette.responses import Response
 
@@ -60,6 +61,10 @@ routes = RouteGroup("runs")
 
 # A number is stored as text, so a filter finds it by its digits.
 LabelValue = str | int | float
+Budget = Annotated[
+    FailFastDict[int | float] | None,
+    Field(description='The most that a run and its descendants may spend, such as {"tokens": 1000}.'),
+]
 
 
 @schema_name("Debouncing")
@@ -85,6 +90,7 @@ class StartBody(RequestBody):
     delay: Duration | None = None
     priority: int = 0
     debounce: DebounceBody | None = None
+    budget: Budget = None
 
 
 @schema_name("StartMany")
@@ -96,6 +102,7 @@ class StartManyBody(RequestBody):
     ids: FailFastList[str] | None = None
     labels: FailFastDict[LabelValue] | None = None
     priority: int = 0
+    budget: Budget = None
 
 
 @schema_name("Retrying")
@@ -126,6 +133,7 @@ class EnqueueBody(RequestBody):
     requires: FailFastList[str] = []
     key: str | int | None = None
     labels: FailFastDict[LabelValue] | None = None
+    budget: Budget = None
 
 
 @schema_name("Signal")
