@@ -34,7 +34,8 @@ def main() -> int:
         "--table",
         choices=TABLES,
         help="three-step sagas, the same across a network, workflows and entities, "
-        "an agent's turns, streams, long-lived runs, decisions and views, a long history, the server, prove, or costs at ten times the size",
+        "an agent's turns, streams, long-lived runs, decisions and views, "
+        "a long history, the server, prove, or costs at ten times the size",
     )
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument(

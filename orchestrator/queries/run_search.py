@@ -79,6 +79,8 @@ class RunSummary:
     ended_at: datetime | None
     error_step: str | None
     error: str | None
+    spent: dict[str, int | float]
+    budget: dict[str, int | float]
 
 
 class _SummaryRow(NamedTuple):
@@ -93,6 +95,8 @@ class _SummaryRow(NamedTuple):
     ended_us: int | None
     error_step: str | None
     error: str | None
+    spent: str | None
+    budget: str | None
 
 
 class _IndexEntry(NamedTuple):
@@ -411,6 +415,8 @@ def summaries(connection: Connection, run_filter: RunFilter) -> list[RunSummary]
             ended_at=None if row.ended_us is None else to_datetime(row.ended_us),
             error_step=row.error_step,
             error=row.error and storable(str(error_of(row.error, row.error_step)), _ERROR_CHARS),
+            spent=from_json(row.spent or "{}"),
+            budget=from_json(row.budget or "{}"),
         )
         for row in rows
     ]

@@ -58,7 +58,8 @@ class Suspension:
     def add(self, call: Call, command: CallStep | BeginWait) -> None:
         """Queues the command that begins a called step or a concurrent wait."""
         self.keep_answers(call)
-        self.unsent[call.name], self.open[call.name] = command, type(command) is CallStep
+        with self._lock:
+            self.unsent[call.name], self.open[call.name] = command, type(command) is CallStep
 
     def keep_answers(self, call: Call) -> None:
         """Has the next exchange store the values that the function read before a call."""
