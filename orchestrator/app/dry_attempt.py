@@ -15,6 +15,7 @@ from orchestrator.current_attempt import ArgumentsOf, NestedRequest, refuse_writ
 from orchestrator.engine.transaction import Transaction
 from orchestrator.events.envelope import RUN_PREFIX
 from orchestrator.rules.calls import CancelCalls
+from orchestrator.rules.chunks import WriteChunks
 from orchestrator.rules.failures import FailTask
 from orchestrator.rules.state import RecordedCall, RunState, TaskState
 from orchestrator.rules.waits import BeginWait
@@ -28,6 +29,7 @@ from orchestrator.worker.context.call_record import CallRecord
 from orchestrator.worker.context.calls import StepCalls
 from orchestrator.worker.context.context import AttemptContext
 from orchestrator.worker.context.control_flow_exceptions import StoredDataMismatch, Suspended
+from orchestrator.worker.context.spending import StepSpending
 from orchestrator.worker.context.state import AttemptState
 from orchestrator.worker.event_loop import EventLoop, Loop
 from orchestrator.worker.middleware_and_lifespan import Middleware
@@ -121,11 +123,14 @@ class DryAttempt(RunningAttempt):
         self._report(fail)
 
     def _receive(self, _: ClaimedTask, report: WorkerReport) -> None:
-        """Answers the function in a worker's place. The first new command or wait ends the replay."""
+        """Answers the function in a worker's place. The first new command or wait ends the replay.
+
+        Chunks are dropped, since a worker accepts any chunks from a replay.
+        """
         if not isinstance(report, Exchange):
             self._has_ended.set()
             return
-        is_new = any(type(each) is not CancelCalls for each in report.commands)
+        is_new = any(type(each) not in (CancelCalls, WriteChunks) for each in report.commands)
         if report.wait is None:
             if is_new:
                 _stop(self._state)
@@ -173,6 +178,13 @@ class _DryCalls(StepCalls):
             yield request
 
 
+class _UncountedCalls(StepCalls):
+    """`_UncountedCalls` lets a replay go on past new spending, which is in no record, without counting it."""
+
+    def commit(self, work: Callable[[Transaction], T]) -> Any:
+        return None
+
+
 class _DryContext(AttemptContext):
     """A `_DryContext` is the `ctx` of a replay with no effects."""
 
@@ -182,6 +194,7 @@ class _DryContext(AttemptContext):
         super().__init__(state)
         self._earlier_passes = self.record = _DryRecord(state, reply_for(state.claim.task, RecordSize()))
         vars(self)["_calls"] = _DryCalls(state, self.record)
+        vars(self)["_spending"] = StepSpending(_UncountedCalls(state, self.record), self._earlier_spendings)
 
     @property
     def deps(self) -> Any:
@@ -208,7 +221,8 @@ class _ReadOnlyArtifacts(Artifacts):
 def _record_open_wait(task: TaskState) -> None:
     """Adds the wait that a task is in to its record, as the end of that wait will before the next pass."""
     if (wait := task.wait) is not None and wait.kind != "outcomes":
-        task.calls = {**(task.calls or {}), wait.name: RecordedCall(wait.kind, None, required=wait.required)}
+        recorded = RecordedCall(wait.kind, None, required=wait.required, asked=wait.asked)
+        task.calls = {**(task.calls or {}), wait.name: recorded}
 
 
 def _stop(state: AttemptState) -> None:

@@ -1,7 +1,8 @@
 """This module writes a run's history in plain words, for the message of a test that has failed."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from copy import deepcopy
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -21,7 +22,7 @@ _MAX_VALUE_CHARS = 100
 _BOOKKEEPING = {
     *("TaskEnqueued", "TaskDue", "TaskAssigned", "TaskStolen", "TaskClaimed", "TaskReleased", "TimeoutMoved"),
     *("ItemsListed", "RoutesListed", "AnswersStored", "OwnershipTaken", "RunReleased", "RunSnapshot"),
-    *("ChildTold", "ChildEnded", "ChildReopened", "ChildPivoted"),
+    *("ChildTold", "ChildEnded", "ChildReopened", "ChildPivoted", "DescendantSpent"),
 }
 
 
@@ -48,7 +49,7 @@ def history_with(run: Run[Any], entity_calls: Iterable[str]) -> str:
     events = [*_events_of_run_tree(run, "", shown)]
     for run_id in entity_calls:
         events += _events_of_run_tree(Run(run._runtime, run_id), None, shown)
-    events.sort(key=lambda event: event.position)
+    events = _with_output_merged(sorted(events, key=lambda event: event.position))
     latest_of_task = {(event.stream, event.data["task"]): event for event in events if "role" in event.data}
     lines = []
     for event in events:
@@ -64,6 +65,27 @@ def history_with(run: Run[Any], entity_calls: Iterable[str]) -> str:
         gap = f"{'':7}  ({len(lines) - _MAX_LINES:,} lines left out)"
         lines[_MAX_LINES // 4 : -_MAX_LINES * 3 // 4] = [gap]
     return "\n".join(lines)
+
+
+def _with_output_merged(events: Iterable[Event]) -> list[Event]:
+    """Merges what a task has written to one stream, and what it has spent, between its other events."""
+    merged: list[Event] = []
+    # By run and task: the data of the events that take in later ones, by the output stream, or None.
+    growing: dict[tuple[str, object], dict[str | None, dict[str, Any]]] = {}
+    for event in events:
+        data, task = event.data, (event.stream, event.data.get("task"))
+        if event.type != "ChunksWritten" and (event.type != "Spent" or data.get("overrun")):
+            growing.pop(task, None)
+            merged.append(event)
+        elif (first := growing.setdefault(task, {}).get(data.get("name"))) is None:
+            growing[task][data.get("name")] = own = deepcopy(data)
+            merged.append(replace(event, data=own))
+        elif event.type == "ChunksWritten":
+            first["values"] += data["values"]
+        else:
+            for name, amount in data["amounts"].items():
+                first["amounts"][name] = round(first["amounts"].get(name, 0) + amount, 9)
+    return merged
 
 
 def _sentence(event: Event, workflow: str | None) -> str:

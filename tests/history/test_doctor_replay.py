@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from pydantic import BaseModel
 
-from orchestrator import Entity, Permanent, Saga, StepFailed, step, workflow
+from orchestrator import BudgetExceeded, Entity, Permanent, Saga, StepFailed, step, workflow
 from orchestrator.app.doctor import examine
 from orchestrator.testing import advance
 from tests.helpers import drained, write
@@ -421,3 +421,72 @@ def test_the_lifespan_is_not_entered(make_app):
     [found] = problems(app)
 
     assert found.status == "warning" and "ctx.deps" in found.detail
+
+
+def talk(ctx, item, words="let me see", question="Ship it?"):
+    def answer():
+        ctx.stream().write("thinking")
+        ctx.spend("tokens", 5)
+
+    for word in words.split():
+        ctx.stream().write(word)
+        ctx.spend("words", 1)
+    ctx.checkpoint("answer", answer)
+    with suppress(BudgetExceeded):
+        ctx.spend("tokens", 100, upfront=True)
+        notify(ctx)
+    ctx.stream().write(reserve(ctx, item))
+    ctx.ask("Is it in stock?")
+    ctx.ask(question, subject=item)  # here
+    ctx.stream().write("done")
+
+
+async def talk_awaiting(ctx, item):
+    ctx.stream().write("hello")
+    await asyncio.sleep(0)
+    await ctx.aspend("tokens", 1)
+    await asyncio.gather(ctx.aask("Is it in stock?"), reserve.acall(ctx, item))
+    ctx.stream().write("again")
+    await ctx.aask("Ship it?")
+
+
+def at_the_second_question(app, function):
+    run = app.start(shop(function), "ink", budget={"tokens": 10})
+    app.drain()
+    app.questions()[0].answer(True, by="ana")
+    app.drain()
+    return run
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (talk, talk),
+        (talk_awaiting, talk_awaiting),
+        (talk, lambda ctx, item: talk(ctx, item, "other words that cost more")),
+    ],
+)
+@pytest.mark.parametrize("backend", ["sqlite"])
+def test_a_replay_passes_over_chunks_and_spending_and_writes_neither(make_app, old, new):
+    run, app = at_the_second_question(make_app(), old), make_app(shop(new))
+
+    [found] = findings(app)
+
+    assert found.status == "ok" and "follows the records of 1 workflow" in found.detail
+    app.questions()[0].answer(True, by="ana")
+    assert problems(app) == []
+    app.drain()
+    assert run.status().status == "completed"
+
+
+@pytest.mark.parametrize("backend", ["sqlite"])
+def test_a_changed_question_is_found_while_it_is_open(make_app):
+    run = at_the_second_question(make_app(), talk)
+    app = make_app(shop(lambda ctx, item: talk(ctx, item, question="Burn it?")))
+
+    [found] = problems(app)
+
+    assert found.status == "fault" and marked_line(talk) in found.detail and "Burn it?" in found.detail
+    app.questions()[0].answer(True, by="ana")
+    app.drain()
+    assert run.status().status == "escalated"

@@ -114,7 +114,7 @@ def test_a_default_that_is_drawn_by_chance_fails_only_if_it_reaches_a_call(model
 
     assert "Workflow 'order' differs from its earlier pass" in message and line_of(order, 2) in message
     assert f"The cause may be that workflow 'order' calls uuid.uuid4() at {line_of(order, 1)}." in message
-    assert prove(workflow(order), False, budget=1).outcomes == {"completed": 1}
+    assert prove(workflow(order), False, scenarios=1).outcomes == {"completed": 1}
 
 
 def test_outside_data_that_changes_is_found_by_the_replay():
@@ -151,7 +151,7 @@ def test_what_replays_faithfully_raises_no_alarm(is_async, caplog):
         await asyncio.sleep(0.0001)
         await note.acall(ctx, [*common(ctx, slot), await ctx.acheckpoint("at", lambda: time.time())])
 
-    proof = prove(workflow(awaiting if is_async else plain), {"at": "2020-01-01T00:00Z"}, budget=20)
+    proof = prove(workflow(awaiting if is_async else plain), {"at": "2020-01-01T00:00Z"}, scenarios=20)
 
     assert proof.scenarios == 20 and "An order has come." in caplog.text
 
@@ -190,4 +190,4 @@ def test_io_in_the_function_fails_with_its_line_unless_check_accepts_it():
             saga = workflow(act, name="w")
 
             assert f"Workflow 'w' {what} at {line_of(act)}" in failure(saga)
-            assert f"check accepts: workflow 'w' {what}" in str(prove(saga, check=bool, budget=1))
+            assert f"check accepts: workflow 'w' {what}" in str(prove(saga, check=bool, scenarios=1))

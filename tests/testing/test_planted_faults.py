@@ -230,7 +230,7 @@ def test_the_loser_of_a_race_needs_an_undo(has_undo):
 
     if has_undo:
         take.compensate(world.give_back)
-        assert world.prove(saga, budget=150).outcomes.keys() == {"completed", "compensated", "cancelled"}
+        assert world.prove(saga, scenarios=150).outcomes.keys() == {"completed", "compensated", "cancelled"}
     else:
         assert "fails with no fault injected" in world.failure(saga)
 

@@ -47,27 +47,27 @@ def test_it_says_what_it_ran_and_left_out(capsys):
     assert list(Path().iterdir()) == []
 
 
-def test_a_saga_too_large_for_the_budget_is_sampled_from_a_seed():
+def test_a_saga_too_large_for_the_limit_is_sampled_from_a_seed():
     world = World("abcdef")
     saga = world.saga("abcdef")
 
     def tried(seed):
         world.statuses.clear()
-        proof = world.prove(saga, budget=30, seed=seed)
+        proof = world.prove(saga, scenarios=30, seed=seed)
         assert (proof.scenarios, proof.sampled, proof.seed) == (30, True, seed)
-        assert f"budget of 30, so scenarios were sampled from seed {seed}" in proof.left_out[0]
+        assert f"limit of 30, so scenarios were sampled from seed {seed}" in proof.left_out[0]
         return [(each.status, each.version) for each in world.statuses]
 
     assert tried(1) == tried(1) != tried(2)
 
 
-def test_the_budget_that_it_names_runs_all_pairs():
+def test_the_limit_that_it_names_runs_all_pairs():
     world = World("a")
     saga = world.saga("a")
 
-    enough = int(re.search(r"budget=(\d+) runs all", str(world.prove(saga, budget=30)))[1])
+    enough = int(re.search(r"scenarios=(\d+) runs all", str(world.prove(saga, scenarios=30)))[1])
 
-    assert [world.prove(saga, budget=each).sampled for each in (enough - 1, enough)] == [True, False]
+    assert [world.prove(saga, scenarios=each).sampled for each in (enough - 1, enough)] == [True, False]
 
 
 def test_a_sample_has_faults_in_steps_with_few_items_and_in_compensations():
@@ -81,7 +81,7 @@ def test_a_sample_has_faults_in_steps_with_few_items_and_in_compensations():
             world.held["twice"] = "twice"
         world.give_back(ctx, result)
 
-    assert "the compensation of step 'one'" in faults_in(world.failure(saga, budget=60))[-1].lower()
+    assert "the compensation of step 'one'" in faults_in(world.failure(saga, scenarios=60))[-1].lower()
 
 
 def test_every_kind_of_step_passes_in_simulated_time():
@@ -120,7 +120,7 @@ def test_every_kind_of_step_passes_in_simulated_time():
     app = Orchestrator(queues=[Queue("rated", rate="1/m", per_key=1)])
 
     proof = world.prove(
-        saga, app=app, signals={"approve": "yes", "typo": 1}, remote={"agent": 7, "agnt": 1}, budget=90
+        saga, app=app, signals={"approve": "yes", "typo": 1}, remote={"agent": 7, "agnt": 1}, scenarios=90
     )
 
     assert world.statuses[0].error is None
@@ -150,7 +150,7 @@ def test_a_person_retries_what_a_fault_has_escalated(options):
             raise ConnectionError from error
 
     proof = world.prove(
-        saga, budget=80, app=Orchestrator(middleware=[wrapping] if "pivot" in options else [])
+        saga, scenarios=80, app=Orchestrator(middleware=[wrapping] if "pivot" in options else [])
     )
 
     assert proof.outcomes.keys() == {"completed", "compensated", "cancelled"}
@@ -161,7 +161,7 @@ def test_listed_signals_go_once_each_and_in_order():
     saga = one_step(lambda ctx: [ctx.wait_for("s", name="1"), ctx.wait_for("s", name="2")])
     results = []
 
-    prove(saga, None, check=results.append, signals=[("s", 1), ("s", 2)], budget=1)
+    prove(saga, None, check=results.append, signals=[("s", 1), ("s", 2)], scenarios=1)
 
     assert results[0].steps["step"].result == [1, 2]
     with pytest.raises(
@@ -211,7 +211,7 @@ def test_an_application_lends_its_deps_and_tables_and_keeps_its_own_log(make_app
     app = make_app(saga, lifespan=lifespan)
     own = app.enqueue("untouched")
 
-    proof = world.prove("shop", app=app, check=check, reset=reset, budget=25)
+    proof = world.prove("shop", app=app, check=check, reset=reset, scenarios=25)
 
     assert (entered, proof.outcomes["completed"] > 1) == (["in", "out"], True)
     assert ([each.id for each in app.runs()], app.facts.get("open").version) == ([own.id], 0)
@@ -306,7 +306,7 @@ def test_a_step_that_really_outlasts_its_timeout_fails(is_async):
     step = for_ever if is_async else lambda ctx: time.sleep(0.02)
     saga, statuses = one_step(step, timeout=0.01, on_failure="skip"), []
 
-    prove(saga, None, check=statuses.append, budget=1)
+    prove(saga, None, check=statuses.append, scenarios=1)
 
     assert (statuses[0].steps["step"].attempts, statuses[0].steps["step"].error.type) == (3, "TimeoutError")
 

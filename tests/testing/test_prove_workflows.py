@@ -136,7 +136,7 @@ SHAPES = [
 def test_a_sound_workflow_passes_and_a_leaking_call_is_found(shape):
     shop = Shop("ab")
 
-    proof = shop.prove(shape(shop, shop.hold), budget=20)
+    proof = shop.prove(shape(shop, shop.hold), scenarios=20)
     message = shop.failure(shape(shop, shop.leak))
 
     assert {"completed", "cancelled"} <= proof.outcomes.keys()
@@ -179,7 +179,7 @@ def test_branches_that_race_with_a_failure_cause_no_false_alarm(run_all):
     async def order(ctx):
         await run_all(ctx, [book(ctx, number) for number in range(2)])
 
-    assert "ran both ways" in str(shop.prove(order, budget=5))
+    assert "ran both ways" in str(shop.prove(order, scenarios=5))
     # With this fault, the sound branch gets further before the function learns of the failure.
     assert shop.prove(order, replay="order: last seat, dies hold").scenarios == 1
 
@@ -196,7 +196,7 @@ def test_a_repeated_effect_is_still_found_among_branches():
         await asyncio.gather(book(ctx, "a"), book(ctx, "b"))
 
     with pytest.raises(AssertionError, match="`sent` is 2 when resumed in place"):
-        prove(order, budget=1)
+        prove(order, scenarios=1)
 
 
 async def in_a_timeout(ctx, waiting):
@@ -228,10 +228,12 @@ def test_asyncio_timers_use_simulated_time_and_the_branch_after_one_gets_faults(
 
     shop = Shop("a")
 
-    assert "completed" in shop.prove(order_with(shop.hold), budget=8).outcomes
+    assert "completed" in shop.prove(order_with(shop.hold), scenarios=8).outcomes
     assert (shop.statuses[0].ended_at - shop.statuses[0].created_at + timedelta(hours=1)).days == 60
     assert scenario_in(shop.failure(order_with(shop.leak))) == "order: keeps-failing-after leak"
-    paid = shop.prove(order_with(shop.hold), signals={"paid": True}, check=lambda _: not shop.held, budget=1)
+    paid = shop.prove(
+        order_with(shop.hold), signals={"paid": True}, check=lambda _: not shop.held, scenarios=1
+    )
     assert paid.outcomes == {"completed": 1}
 
 
@@ -273,7 +275,7 @@ def test_a_step_that_a_compensation_calls_is_repeated_and_never_fails_for_good()
     pay.compensate(lambda ctx, _: refund(ctx, ctx.forward_key))
     saga = workflow(lambda ctx: [pay(ctx, "a"), pay(ctx, "b")], name="shop")
 
-    assert "no scenario reached" not in str(shop.prove(saga, budget=60))
+    assert "no scenario reached" not in str(shop.prove(saga, scenarios=60))
     shop.prove(saga, replay="shop: keeps-failing-after pay, dies refund", reset=refunds.clear)
     assert refunds == ["a", None]
 
@@ -292,7 +294,7 @@ def test_committed_work_stays_and_a_step_that_never_ran_is_named():
         assert held in (("ab",) if status.status == "completed" else ("", "a"))
         kept.add(held)
 
-    proof = shop.prove(order, False, check=check, budget=50)
+    proof = shop.prove(order, False, check=check, scenarios=50)
 
     assert kept == {"", "a", "ab"}
     assert "steps that no scenario reached: 'leak'" in proof.left_out
@@ -303,7 +305,7 @@ def test_past_a_pivot_an_operator_retries_the_call():
     ship = step(shop.hold.fn, name="ship", pivot=True)
     saga = workflow(lambda ctx: [ship(ctx, "a"), shop.hold(ctx, "b")], name="shop")
 
-    assert "an operator had to retry" in str(shop.prove(saga, budget=50))
+    assert "an operator had to retry" in str(shop.prove(saga, scenarios=50))
 
 
 def test_retries_of_calls_have_no_jitter():
@@ -339,18 +341,18 @@ def test_an_endless_workflow_is_cancelled_after_some_rounds():
     shop = Shop()
     saga, options = subscription(shop, shop.hold)
 
-    proof = shop.prove(saga, **options, budget=40)
+    proof = shop.prove(saga, **options, scenarios=40)
 
     assert (shop.statuses[0].status, shop.statuses[0].input) == ("cancelled", 4)
     assert "what follows round 3 of 'subscribe'" in str(proof) and "way to completion" not in str(proof)
-    assert "what follows round 5" in str(shop.prove(saga, **options, rounds=5, budget=1))
+    assert "what follows round 5" in str(shop.prove(saga, **options, rounds=5, scenarios=1))
     assert shop.statuses[-1].input == 6
 
 
 def test_a_workflow_that_ends_after_some_rounds_gets_them_all_with_faults():
     shop = Shop()
     saga, options = subscription(shop, shop.hold, months=6)
-    assert shop.prove(saga, **options, budget=1).outcomes == {"completed": 1}
+    assert shop.prove(saga, **options, scenarios=1).outcomes == {"completed": 1}
 
     saga, options = subscription(shop, shop.leak, months=6)
     message = shop.failure(saga, **options)
@@ -380,7 +382,7 @@ def test_a_long_workflow_is_not_replayed_after_every_call():
         for _ in range(200):
             shop.hold(ctx, "a")
 
-    assert shop.prove(batch, budget=1, in_place=False).outcomes == {"completed": 1}
+    assert shop.prove(batch, scenarios=1, in_place=False).outcomes == {"completed": 1}
     assert 32 < len(passes) < 45
 
 
@@ -430,7 +432,7 @@ def test_a_handler_is_proved_on_the_state_that_reset_gives_it():
         shop.reset()
         options["app"].entity(cart, "ana").send(add, "tea")
 
-    proof = shop.prove("cart.add", "milk", key="ana", reset=reset, budget=40, **options)
+    proof = shop.prove("cart.add", "milk", key="ana", reset=reset, scenarios=40, **options)
 
     assert proof.outcomes.keys() == {"completed", "compensated", "cancelled"}
     assert set(shop.statuses) == {1, 2}
@@ -455,7 +457,7 @@ def test_a_workflow_that_calls_a_sound_entity_passes():
     cart, add, options = cart_of(shop, shop.hold)
     caller = workflow(lambda ctx: [ctx.entity(cart, "ana").call(add, each) for each in "ab"], name="caller")
 
-    proof = shop.prove(caller, budget=30, **options)
+    proof = shop.prove(caller, scenarios=30, **options)
 
     assert set(shop.statuses) == {0, 1, 2} and "went another way" not in str(proof)
 
@@ -483,7 +485,7 @@ def test_a_handler_that_sends_to_itself_for_ever_is_cut_short():
         note(ctx)
         ctx.entity(clock, "test").send(tick, delay=MONTH)
 
-    proof = prove(tick, check=lambda status: None, reset=ticks.clear, budget=1)
+    proof = prove(tick, check=lambda status: None, reset=ticks.clear, scenarios=1)
 
     assert len(ticks) == 3 and "what follows round 3 of 'clock.tick'" in str(proof)
 

@@ -44,7 +44,7 @@ def test_the_clock_that_steps_read_moves_with_a_wait_and_is_put_back():
         assert woke or status.status != "completed"
 
     due = datetime.now(UTC) + MONTH
-    proof = prove(saga, due, check=check, reset=woke.clear, budget=20)
+    proof = prove(saga, due, check=check, reset=woke.clear, scenarios=20)
 
     assert "1 wait ran both ways" in str(proof)
     assert datetime.now(UTC) < due - timedelta(days=29)
@@ -54,7 +54,7 @@ def test_a_clock_that_the_test_has_frozen_stays_so():
     saga = one_step(lambda ctx: ctx.sleep("rest", MONTH) or time.strftime("%Y"))
 
     with freeze_time("2020-01-01"):
-        assert prove(saga, budget=1).outcomes == {"completed": 1}
+        assert prove(saga, scenarios=1).outcomes == {"completed": 1}
 
 
 def test_a_branch_on_the_clock_before_a_wait_differs_from_the_record():
@@ -161,7 +161,7 @@ def test_an_effect_that_check_accepts_is_only_mentioned():
     looks = []
     saga = one_step(lambda ctx: [looks.append(1), ctx.sleep("rest", 1)])
 
-    proof = prove(saga, check=lambda status: None, budget=5)
+    proof = prove(saga, check=lambda status: None, scenarios=5)
 
     assert "repeats, which check accepts. The growth of `looks` is 1 when resumed in place" in str(proof)
 
@@ -184,7 +184,7 @@ def test_idempotent_code_and_values_drawn_by_chance_raise_no_alarm(resets):
         for each in (held, seen, calls, sent, last):
             each.clear()
 
-    proof = prove(one_step(step), reset=reset if resets else None, budget=20)
+    proof = prove(one_step(step), reset=reset if resets else None, scenarios=20)
 
     assert "1 wait ran both ways" in str(proof) and "repeats" not in str(proof)
 
@@ -212,7 +212,7 @@ def test_what_the_engine_makes_once_is_the_same_both_ways_with_every_kind_of_wai
         assert status.steps["take"].result == [9, "yes", 1, 7]
         assert (app.facts.get("stock").value, len(app.events(type="Sold"))) == (9, 1)
 
-    proof = prove(saga, app=app, check=check, signals={"go": "yes"}, budget=1)
+    proof = prove(saga, app=app, check=check, signals={"go": "yes"}, scenarios=1)
 
     assert "5 waits ran both ways" in str(proof) and "repeats" not in str(proof)
 
@@ -279,7 +279,7 @@ def test_a_request_before_a_wait_is_found_unless_it_is_idempotent(send, request_
     if repeats:
         assert "POST requests to /mail is 1 when resumed in place, and 2 when" in failure(saga)
     else:
-        assert "1 wait ran both ways" in str(prove(saga, budget=3))
+        assert "1 wait ran both ways" in str(prove(saga, scenarios=3))
 
 
 @pytest.mark.parametrize("is_async", [False, True])
@@ -296,7 +296,7 @@ def test_many_items_stay_at_their_waits_at_once(is_async):
 
     saga, counts = one_step(awaiting if is_async else plain, each=lambda ctx: range(40)), []
 
-    prove(saga, check=lambda status: counts.append({*entered.values()}), reset=entered.clear, budget=1)
+    prove(saga, check=lambda status: counts.append({*entered.values()}), reset=entered.clear, scenarios=1)
 
     assert counts == [{2}, {1}]
 
@@ -318,7 +318,7 @@ def test_a_step_that_stays_keeps_the_calling_thread_and_is_unwound_if_the_run_tu
     saga.step(give_up, after=[])
 
     with closing(sqlite3.connect(":memory:")) as database:
-        proof = prove(saga, check=lambda status: not depth, budget=1)
+        proof = prove(saga, check=lambda status: not depth, scenarios=1)
 
     assert proof.outcomes == {"compensated": 1} and "1 wait ran both ways" in str(proof)
 
@@ -329,7 +329,7 @@ def test_a_wait_with_work_beside_it_runs_both_ways():
             group.create_task(ctx.acheckpoint("tool", lambda: asyncio.sleep(0.001)))
             group.create_task(ctx.asleep("rest", 60))
 
-    assert "1 wait ran both ways" in str(prove(one_step(step), budget=1))
+    assert "1 wait ran both ways" in str(prove(one_step(step), scenarios=1))
 
 
 @pytest.mark.parametrize("kind", [threading.Lock, threading.Semaphore, asyncio.Lock, asyncio.Semaphore])
@@ -346,7 +346,7 @@ def test_steps_that_hold_a_lock_through_a_wait_are_only_entered_again(kind):
 
     saga = one_step(plain if hasattr(lock, "__enter__") else awaiting, each=lambda ctx: [1, 2])
 
-    assert "going on in place from the wait 'rest' of step 'step'" in prove(saga, budget=5).left_out
+    assert "going on in place from the wait 'rest' of step 'step'" in prove(saga, scenarios=5).left_out
 
 
 def test_a_lock_that_is_free_at_the_wait_does_not_hide_an_effect():
@@ -358,7 +358,7 @@ def test_a_lock_that_is_free_at_the_wait_does_not_hide_an_effect():
         ctx.sleep("rest", 60)
 
     assert "ran again" in failure(one_step(step))
-    assert "going on in place from" in str(prove(one_step(step), in_place=False, budget=1))
+    assert "going on in place from" in str(prove(one_step(step), in_place=False, scenarios=1))
 
 
 def test_a_world_that_is_not_reset_is_not_blamed_on_a_wait():
@@ -377,7 +377,9 @@ def test_another_log_in_the_process_keeps_its_time():
         waiting = other.start(one_step(lambda ctx: ctx.sleep("rest", 3_600)))
         other.drain()
 
-        prove(one_step(lambda ctx: ctx.sleep("rest", MONTH)), check=lambda _: other.drain() or None, budget=1)
+        prove(
+            one_step(lambda ctx: ctx.sleep("rest", MONTH)), check=lambda _: other.drain() or None, scenarios=1
+        )
 
         assert waiting.status().status == "running"
 
@@ -395,6 +397,6 @@ def test_proofs_that_run_at_once_each_have_their_own_time():
         def check(days):
             return lambda status: status.steps["step"].result in (days, None)
 
-        return await asyncio.gather(*(aprove(saga_of(n), check=check(n), budget=10) for n in (3, 50)))
+        return await asyncio.gather(*(aprove(saga_of(n), check=check(n), scenarios=10) for n in (3, 50)))
 
     assert [proof.scenarios for proof in asyncio.run(main())] == [10, 10]

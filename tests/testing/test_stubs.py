@@ -85,7 +85,7 @@ def test_a_graphs_step_is_replaced_in_a_run_and_in_a_proof(app):
 
     with stub(pay, lambda ctx: "fake"):
         assert app.run(saga).result() == "fake"
-        prove(saga, check=statuses.append, budget=1)
+        prove(saga, check=statuses.append, scenarios=1)
 
     assert statuses[0].steps["pay"].result == "fake"
 

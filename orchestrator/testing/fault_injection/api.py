@@ -14,11 +14,12 @@ from typing import Any, NamedTuple, TypedDict, Unpack
 from orchestrator.app.orchestrator import Orchestrator
 from orchestrator.async_wrappers import await_thread
 from orchestrator.errors import InvalidInput, did_you_mean, short_repr
-from orchestrator.limits import MAX_COUNT, MAX_POSITION, check_int
+from orchestrator.limits import MAX_COUNT, MAX_POSITION, check_budget, check_int
 from orchestrator.queries.run_status import RunStatus
 from orchestrator.saga.entity import Key
 from orchestrator.saga.saga import Saga
 from orchestrator.testing.fault_injection import faults, result
+from orchestrator.testing.fault_injection.approvers import Answers
 from orchestrator.testing.fault_injection.external_parties import Signals, external_inputs_of
 from orchestrator.testing.fault_injection.result import Proof
 from orchestrator.testing.fault_injection.sandbox import open_sandbox
@@ -45,10 +46,12 @@ class ProveOptions(TypedDict, total=False):
     reset: Callable[[], Any] | None
     app: Orchestrator | None
     signals: Signals | None
+    answers: Answers | None
     remote: Mapping[str, Any] | None
     key: Key | None
     rounds: int | None
-    budget: int | None
+    budget: Mapping[str, float] | int | None
+    scenarios: int | None
     seed: int
     in_place: bool
     replay: str | None
@@ -62,10 +65,12 @@ def prove(
     reset: Callable[[], Any] | None = None,
     app: Orchestrator | None = None,
     signals: Signals | None = None,
+    answers: Answers | None = None,
     remote: Mapping[str, Any] | None = None,
     key: Key | None = None,
     rounds: int | None = None,
-    budget: int | None = None,
+    budget: Mapping[str, float] | int | None = None,
+    scenarios: int | None = None,
     seed: int = 0,
     in_place: bool = True,
     replay: str | None = None,
@@ -75,8 +80,12 @@ def prove(
     It calls `reset()` before each scenario and `check(status)` after it, and raises `AssertionError` with the
     shortest scenario that fails. The test uses the deps, sagas and policies of `app`, which is switched to a
     temporary event log until the test ends. `signals` gives the payloads of signals by name, and `remote`
-    gives the results of remote steps by name. `budget` is the maximum number of scenarios. If more are
-    possible, a sample is drawn from `seed`. `replay` names a single scenario to run.
+    gives the results of remote steps by name. `scenarios` is the maximum number of scenarios. If more are
+    possible, a sample is drawn from `seed`. `replay` names a single scenario to run. `budget` is the run's
+    budget, as in `app.start`, but a number in its place stands for `scenarios`.
+
+    `answers` gives the answers to questions, by some words of each. A question that takes a yes or a no, and
+    has no answer there, is tried with both. A question that has a timeout is also left to time out.
 
     `saga` may be a workflow, a graph, or an entity's handler, which is called for the entity `key`. A
     workflow that continues as new is cancelled after `rounds` rounds. By default it may have 25, and gets
@@ -93,7 +102,9 @@ def prove(
         raise InvalidInput("check must be a function of a run's status, and reset a function of nothing.")
     if not isinstance(app, Orchestrator | None):
         raise InvalidInput(f"app must be an Orchestrator, not {short_repr(app)}.")
-    budget = None if budget is None else check_int(budget, "budget", 1, MAX_COUNT)
+    if isinstance(budget, int | float) and scenarios is None:
+        budget, scenarios = None, check_int(budget, "budget", 1, MAX_COUNT)
+    scenarios = None if scenarios is None else check_int(scenarios, "scenarios", 1, MAX_COUNT)
     rounds = None if rounds is None else check_int(rounds, "rounds", 1, MAX_COUNT)
     seed = check_int(seed, "seed", 0, MAX_POSITION)
     caller = _async_caller.get()
@@ -101,12 +112,14 @@ def prove(
         if caller:
             sandbox.is_cancelled = caller.is_cancelled.is_set
         runtime = sandbox.app._runtime
-        external_inputs = external_inputs_of(signals, remote, runtime.max_value_bytes)
-        subject = subject_of(runtime.registry, saga, input, key, external_inputs)
+        external_inputs = external_inputs_of(signals, answers, remote, runtime.max_value_bytes)
+        subject = subject_of(runtime.registry, saga, input, key, external_inputs, check_budget(budget))
         new_checker = partial(ScenarioChecker, sandbox, subject, check, reset, in_place, rounds)
         try:
             outcome = _run_replay(new_checker(), subject.program.graph.plan.saga, replay)
-            proof = result.replay_proof(outcome, seed) if outcome else _run_all(new_checker(), budget, seed)
+            proof = (
+                result.replay_proof(outcome, seed) if outcome else _run_all(new_checker(), scenarios, seed)
+            )
         except ScenarioFailed as failure:
             failed = failure.result
         else:
@@ -134,11 +147,11 @@ async def aprove(
         pool.shutdown(wait=False)
 
 
-def _run_all(checker: ScenarioChecker, budget: int | None, seed: int) -> Proof:
+def _run_all(checker: ScenarioChecker, scenarios: int | None, seed: int) -> Proof:
     """Runs the saga under each fault scenario that the search chooses, and returns a report if all pass."""
     __tracebackhide__ = True
     registry, search = checker.sandbox.app._runtime.registry, ScenarioSearch(checker, seed)
-    baseline = search.explore(budget)
+    baseline = search.explore(scenarios)
     if baseline.has_crashed:
         warnings.warn(result.crash_warning(baseline.status), stacklevel=3)
     others = sorted({other for other, _ in checker.reached} - {baseline.status.saga})

@@ -13,6 +13,7 @@ from orchestrator.rules.signals import SignalRun
 from orchestrator.rules.state import RunState
 from orchestrator.saga.codec import encode_untyped
 from orchestrator.scheduling.claim import ClaimedTask
+from orchestrator.testing.fault_injection.approvers import Answers, GivenAnswers, answers_of
 from orchestrator.testing.fault_injection.attempt_execution import ExecutionResult
 from orchestrator.testing.fault_injection.failure_classifier import FailureClassifier
 from orchestrator.testing.fault_injection.faults import FaultKind
@@ -27,21 +28,22 @@ _MAX_RETRIES = 3
 
 
 class ExternalInputs(NamedTuple):
-    """`ExternalInputs` holds what a saga under test gets from outside: signals, and results of remote steps.
+    """`ExternalInputs` holds what a saga under test gets from outside: signals, answers and remote results.
 
-    The caller of `prove` supplies both. With `signals_every_task`, each task that waits for a signal gets it.
+    The caller of `prove` supplies them. With `signals_every_task`, each task that waits for a signal gets it.
     Otherwise each signal is sent once.
     """
 
     signals: list[tuple[str, Any]]
     signals_every_task: bool
     results: dict[str, Any]
+    answers: GivenAnswers
 
 
 def external_inputs_of(
-    signals: Signals | None, remote: Mapping[str, Any] | None, max_bytes: int
+    signals: Signals | None, answers: Answers | None, remote: Mapping[str, Any] | None, max_bytes: int
 ) -> ExternalInputs:
-    """Validates the signals and remote steps' results that a test supplies, and converts them to JSON."""
+    """Validates the signals, answers and remote steps' results that a test supplies."""
     given: Any = signals.items() if isinstance(signals, Mapping) else signals or ()
     pairs: list[Any] = list(bounded(given, "signals")) if isinstance(given, Iterable) else [None]
     if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
@@ -65,6 +67,7 @@ def external_inputs_of(
             name: encode_untyped(result, f"The result of step {name!r}", max_bytes)
             for name, result in (remote or {}).items()
         },
+        answers_of(answers),
     )
 
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from orchestrator.errors import BudgetExceeded
 from orchestrator.events.descriptions import task_name
 from orchestrator.rules.failures import FailTask, has_attempts
 from orchestrator.rules.state import RunState, TaskState
@@ -83,9 +84,10 @@ class FailureClassifier:
 def _is_final_failure(claimed: ClaimedTask, report: FailTask) -> bool:
     """Returns whether an unintended error has failed the task, and no retry will follow.
 
-    An error counts as intended if it is `Permanent`, or if the task had been told to stop.
+    It counts as intended if it is `Permanent` or `BudgetExceeded`, or if the task had been told to stop.
     """
-    if report.permanent or must_stop(claimed.state, claimed.task):
+    is_intended = report.permanent or report.error.type == BudgetExceeded.__name__
+    if is_intended or must_stop(claimed.state, claimed.task):
         return False
     return report.retry_is_useless or not has_attempts(claimed.task)
 

@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, get_args
 
+from orchestrator.app.questions import Question
 from orchestrator.errors import InvalidInput, did_you_mean
 from orchestrator.rules.failures import has_attempts
 from orchestrator.scheduling.claim import ClaimedTask
@@ -16,6 +17,8 @@ from orchestrator.testing.fault_injection.runs_under_test import (
 
 # Faults are tried in this order, so that the failure that is easiest to understand is found first.
 FaultKind = Literal[
+    "denied",
+    "unanswered",
     "dies",
     "fails",
     "fails-after",
@@ -30,6 +33,8 @@ FaultKind = Literal[
 FAULT_KINDS: tuple[FaultKind, ...] = get_args(FaultKind)
 
 _DESCRIPTIONS: dict[FaultKind, str] = {
+    "denied": "{} is answered with no",
+    "unanswered": "{} gets no answer before its timeout",
     "dies": "the worker of {} dies after its effect, before that is recorded",
     "fails": "{} fails once, before its effect",
     "fails-after": "{} fails once, after its effect",
@@ -42,6 +47,9 @@ _DESCRIPTIONS: dict[FaultKind, str] = {
     "late-fails": "{} stalls and loses its claim, has its effect after the undo has ended, and then raises",
 }
 
+# These faults do not change an execution of a task.
+_INJECTED_ELSEWHERE = "last", "denied", "unanswered"
+
 _ID = re.compile(r"(?=[\w-]*\d)[\w-]{16,}|\b\d+\b")
 
 
@@ -52,6 +60,7 @@ class PlannedFault(NamedTuple):
     example, `book.2/undo:hotel[3]#2@1` is the first checkpoint in the second execution of the compensation of
     item 3 of step `hotel`, in the second child of step `book`. `round(2)/charge(3)` is the third call of
     step `charge` after the run has continued as new, and `cart.add(1)/reserve` is in a call of an entity.
+    `question(2)` is the second question that any of the runs has asked.
     """
 
     kind: FaultKind
@@ -136,6 +145,7 @@ class FaultInjector:
         self._faults = set(scenario)
         self._runs = runs
         self._executions = Counter[str]()
+        self._questions = 0
         self._tasks: set[tuple[str, int]] = set()
         # The faults that last for every attempt, by the task's label and the checkpoint's name, if any.
         self._lasting: dict[tuple[str, str | None], FaultKind] = {}
@@ -185,6 +195,18 @@ class FaultInjector:
             self._add_opportunity(site, checkpoint_site, kinds if _is_forward(site.claimed) else {"dies"})
         return fault
 
+    def fault_at_question(self, question: Question, kinds: set[FaultKind]) -> FaultKind | None:
+        """Returns which of these faults to inject in place of a question's answer, if any."""
+        self._questions += 1
+        site = f"question({self._questions})" if self._questions > 1 else "question"
+        possible = tuple(kind for kind in FAULT_KINDS if kind in kinds)
+        for kind in possible:
+            if self._inject(kind, site, f"the question {question.question!r}"):
+                return kind
+        step = f"{question.saga} {without_ids(question.question)} question"
+        self.opportunities.append(FaultOpportunity(site, possible, step, False, False))
+        return None
+
     def note_no_fault(self, site: FaultSite, *, completed: bool) -> None:
         """Records that the execution ran without a fault, so that later scenarios can inject one there."""
         kinds = site.kinds if completed else site.kinds - {"fails-after", "keeps-failing-after", "late-fails"}
@@ -198,7 +220,7 @@ class FaultInjector:
 
     def _fault_for(self, site: str, description: str, task: tuple[str, str | None]) -> FaultKind | None:
         for kind, where in self._faults:
-            if where == site and kind != "last" and self._inject(kind, site, description):
+            if where == site and kind not in _INJECTED_ELSEWHERE and self._inject(kind, site, description):
                 if kind.startswith("keeps"):
                     self._lasting[task] = kind
                 return kind

@@ -74,12 +74,12 @@ def passed_proof(
     left_out = list(_left_out(programs, baseline, checker))
     if any(missed.values()):
         what = " and ".join(counted(count, noun) for noun, count in missed.items() if count)
-        sampled = f"the budget of {search.budget:,}, so scenarios were sampled from seed {seed}"
+        sampled = f"the limit of {search.limit:,}, so scenarios were sampled from seed {seed}"
         # Only a single fault that has run shows what can follow it.
         if missed["single fault"]:
-            left_out.insert(0, f"at least {what}. The saga is too large for {sampled}. Raise budget=")
+            left_out.insert(0, f"at least {what}. The saga is too large for {sampled}. Raise scenarios=")
         else:
-            left_out.insert(0, f"{what}. They are beyond {sampled}. budget={len(tried | pairs)} runs all")
+            left_out.insert(0, f"{what}. They are beyond {sampled}. scenarios={len(tried | pairs)} runs all")
     return Proof(
         baseline.status.saga, len(tried), checker.outcomes, any(missed.values()), seed, left_out, summary
     )
@@ -179,13 +179,20 @@ def _left_out(programs: list[Program], baseline: ScenarioResult, checker: Scenar
     if unused := sorted({name for name, _ in checker.subject.external_inputs.signals} - checker.signalled):
         yield f"signals that no step waited for: {', '.join(map(repr, unused))}"
     if unused := sorted(
+        {words for words, _ in checker.subject.external_inputs.answers.pairs} - checker.answered
+    ):
+        yield f"answers in answers= whose words no question had: {', '.join(map(repr, unused))}"
+    if unused := sorted(
         checker.subject.external_inputs.results.keys() - {step for _, step in checker.reached}
     ):
         yield f"results in remote= that no step asked for: {', '.join(map(repr, unused))}"
     if checker.diverged:
         scenarios = counted(checker.diverged, "scenario")
         yield f"faults in {scenarios} that went another way. Does reset() reset all?"
-    yield "three faults at once; faults in hooks, fallbacks, when= and each=; timeouts; overlaps; views"
+    yield (
+        "three faults at once; faults in hooks, fallbacks, when= and each=; timeouts, except those of "
+        "questions; overlaps; views"
+    )
 
 
 def _called_steps(program: Program) -> list[StepPlan]:

@@ -26,7 +26,8 @@ from orchestrator.engine.step_transaction import StepClaim, StepTransactions, in
 from orchestrator.events.plan import StepPlan
 from orchestrator.queries.saga_plans import Plans
 from orchestrator.rules.checkpoints import StoreCheckpoint
-from orchestrator.saga.compiler import CodeSettings, Program
+from orchestrator.rules.graph import Graph
+from orchestrator.saga.compiler import CodeSettings, Program, graph_of
 from orchestrator.saga.policy_precedence import Policies, PolicyScope
 from orchestrator.saga.registry import Registry
 from orchestrator.store.connection import Connection
@@ -36,6 +37,7 @@ from orchestrator.store.sqlite.database import SqliteDatabase
 from orchestrator.store.tables import Base
 from orchestrator.thread_pool import ThreadPool
 from orchestrator.worker import middleware_and_lifespan
+from orchestrator.worker.chunk_timer import ChunkTimer
 from orchestrator.worker.config import AppConfig
 from orchestrator.worker.event_loop import EventLoop
 
@@ -182,7 +184,7 @@ class Sandbox:
         runtime.use(self.database)
         runtime.engine.cache.plans = self._plans
         runtime.engine.step_transactions = _UserTransactions(self._user_database, runtime.engine)
-        return replace(runtime.config, threads=_InlineThreadPool())
+        return replace(runtime.config, threads=_InlineThreadPool(), chunk_timer=_StoppedChunkTimer())
 
     def user_objects(self) -> Iterator[tuple[str, object]]:
         """Yields the application's dependencies (`ctx.deps`) and step functions, each with a name.
@@ -236,10 +238,18 @@ class _JitterFreeRegistry(Registry):
         vars(self).update(
             vars(registry), _sagas=dict(registry._sagas), _entities=dict(registry._entities), _call_plans={}
         )
+        self._workflows: dict[str, Graph] = {}
         self._no_jitter = Policies(PolicyScope({"retry": {"jitter": False}, "undo_retry": {"jitter": False}}))
 
     def with_policies(self, program: Program) -> Program:
-        return self._no_jitter.apply(replace(super().with_policies(program), own=frozenset()))
+        program = self._no_jitter.apply(replace(super().with_policies(program), own=frozenset()))
+        if not (plan := program.graph.plan).workflow:
+            return program
+        # No policy reaches a workflow's own function, which is retried if one of its checkpoints fails.
+        if (graph := self._workflows.get(program.graph.digest)) is None:
+            steps = tuple(self._no_jitter.for_step(plan.saga, step, frozenset()) for step in plan.steps)
+            graph = self._workflows[program.graph.digest] = graph_of(plan.model_copy(update={"steps": steps}))
+        return replace(program, graph=graph)
 
     def _call_with_policies(self, saga: str, step: StepPlan, own: CodeSettings) -> StepPlan:
         return self._no_jitter.for_step(saga, super()._call_with_policies(saga, step, own), frozenset())
@@ -265,6 +275,13 @@ class _UserTransactions(StepTransactions):
             command = in_session(caller, work)
             self._engine.commit(lambda own: own.execute(own.get(claim.stream), command, actor))
         return command.value
+
+
+class _StoppedChunkTimer(ChunkTimer):
+    """A `_StoppedChunkTimer` leaves chunks for their function's next commit, so that real time has no say."""
+
+    def call_soon(self, send: Callable[[], None]) -> None:
+        pass
 
 
 class _InlineThreadPool(ThreadPool):

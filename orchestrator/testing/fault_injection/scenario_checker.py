@@ -77,6 +77,8 @@ class ScenarioChecker:
     outcomes: dict[str, int] = field(default_factory=dict)
     reached: set[tuple[str, str]] = field(default_factory=set)
     signalled: set[str] = field(default_factory=set)
+    # The words of the supplied answers that some question has had.
+    answered: set[str] = field(default_factory=set)
     # Whether each wait has been resumed in place too.
     waits: dict[ObservedWait, bool] = field(default_factory=dict)
     # The effects that repeat after a wait, and that `check` has accepted.
@@ -108,6 +110,7 @@ class ScenarioChecker:
         self.cut_short |= runner.cut_short
         self.direct_io |= {call: where for call, where in runner.impure_calls.items() if call.kind == "io"}
         self.signalled |= runner.external_parties.signalled
+        self.answered |= runner.approvers.used
         self.retried += runner.external_parties.has_retried
         self.diverged += len(result.injected) < len(scenario)
         return result
@@ -202,7 +205,7 @@ class ScenarioChecker:
 
         I/O in a workflow's function may only serve the test, so a `check` function decides about that.
         """
-        calls, problem = runner.impure_calls, runner.classifier.problem
+        calls, problem = runner.impure_calls, runner.approvers.problem or runner.classifier.problem
         wrong = [each for each in calls if each.is_certain and (each.kind != "io" or self.check is None)]
         lines = [
             f"{capitalize_first(calls[each])} {each}. {each.advice}" for each in wrong[:_MAX_IMPURE_CALLS]

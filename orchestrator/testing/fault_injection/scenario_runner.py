@@ -26,6 +26,7 @@ from orchestrator.scheduling.claim import Claimant, ClaimedTask
 from orchestrator.scheduling.exchanges import Exchange, WorkerReport
 from orchestrator.scheduling.worker_transactions import PollRequest, PollResult, poll
 from orchestrator.store import heartbeats
+from orchestrator.testing.fault_injection.approvers import Approvers
 from orchestrator.testing.fault_injection.attempt_execution import Execution, ExecutionResult
 from orchestrator.testing.fault_injection.external_parties import OPERATOR, ExternalParties
 from orchestrator.testing.fault_injection.failure_classifier import FailureClassifier
@@ -108,6 +109,7 @@ class ScenarioRunner:
         self.runs = RunsUnderTest(self.run.id)
         self.injector = FaultInjector(scenario, self.runs)
         self.external_parties = ExternalParties(subject.external_inputs)
+        self.approvers = Approvers(sandbox, subject.external_inputs.answers, self.injector)
         self.states = recorder.latest
         self.classifier = FailureClassifier()
         # The sagas and steps that have run.
@@ -146,7 +148,7 @@ class ScenarioRunner:
         """Executes tasks until nothing more can happen, or until a limit suggests that the run never ends."""
         try:
             self._poll()
-            while not self.is_endless and self._advance():
+            while not (self.is_endless or self.approvers.problem) and self._advance():
                 pass
         finally:
             for execution in (*self._paused.values(), *self._busy):
@@ -172,7 +174,7 @@ class ScenarioRunner:
                 self._renew(held, _FOREVER_US)
             else:
                 self._begin(held)
-        elif self._send_signal():
+        elif self._send_signal() or self.approvers.answer_next(self._open_runs()):
             pass
         elif self._postponed and not all(map(self._waits_for_retries, self._postponed)):
             self._renew(held := next(filterfalse(self._waits_for_retries, self._postponed)), 0)

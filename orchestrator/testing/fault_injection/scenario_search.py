@@ -11,14 +11,14 @@ from random import Random
 from orchestrator.testing.fault_injection.faults import FaultOpportunity, PlannedFault, Scenario
 from orchestrator.testing.fault_injection.scenario_checker import ScenarioChecker, ScenarioResult
 
-# The default budget grows with the number of executions in the run without faults, within these bounds.
+# The default limit grows with the number of executions in the run without faults, within these bounds.
 _SCENARIOS_PER_EXECUTION = 70
-_MIN_BUDGET, _MAX_BUDGET = 350, 700
+_MIN_LIMIT, _MAX_LIMIT = 350, 700
 # A very large saga gets fewer scenarios, so that together they have about this many executions.
-_MAX_TOTAL_EXECUTIONS, _MIN_LARGE_BUDGET = 30_000, 40
+_MAX_TOTAL_EXECUTIONS, _MIN_LARGE_LIMIT = 30_000, 40
 # These faults find little that `dies` does not, so pairs that include them are tried last.
 _MILD_FAULTS = "fails", "fails-after"
-# The faults of steps first get only this share of the budget, to leave some for the faults of compensations.
+# The faults of steps first get only this share of the limit, to leave some for the faults of compensations.
 _FIRST_SHARE = 0.5
 _MAX_SHRINKS = 30
 
@@ -34,14 +34,14 @@ class ScenarioFailed(Exception):
 
 
 class ScenarioSearch:
-    """A `ScenarioSearch` runs a saga with no fault, then single faults, then pairs, within a budget.
+    """A `ScenarioSearch` runs a saga with no fault, then single faults, then pairs, within a limit.
 
     A compensation runs only after another fault has started the undo, so those two faults count as a single
     one.
     """
 
     def __init__(self, checker: ScenarioChecker, seed: int) -> None:
-        self.budget = 0
+        self.limit = 0
         self.tried: set[Scenario] = set()
         self.singles: set[Scenario] = set()
         self.pairs: set[Scenario] = set()
@@ -49,22 +49,22 @@ class ScenarioSearch:
         self._random = Random(seed)
         self._one_fault_results: list[ScenarioResult] = []
 
-    def explore(self, budget: int | None) -> ScenarioResult:
+    def explore(self, limit: int | None) -> ScenarioResult:
         """Runs the saga under each chosen scenario of faults, and returns the result of the fault-free run.
 
         Raises `ScenarioFailed` with the shortest scenario that fails.
         """
         __tracebackhide__ = True
         baseline = self._try(())
-        self.budget = budget or _default_budget(max(baseline.length, 1))
+        self.limit = limit or _default_limit(max(baseline.length, 1))
         direct: Candidates = {
             (fault,): (fault.kind, opportunity.step) for fault, opportunity in _next_faults(baseline)
         }
         indirect: Candidates = {}
         for share in (_FIRST_SHARE, 1):
-            self._try_some(direct, int(self.budget * share))
+            self._try_some(direct, int(self.limit * share))
             indirect = self._indirect_faults(baseline, indirect)
-            self._try_some(indirect, self.budget)
+            self._try_some(indirect, self.limit)
         pairs: Candidates = {
             (*result.scenario, fault): (fault.kind, opportunity.step)
             for result in self._one_fault_results
@@ -78,7 +78,7 @@ class ScenarioSearch:
             if all(each.kind not in _MILD_FAULTS for each in pair)
         }
         for candidates in (harsh, pairs):
-            self._try_some(candidates, self.budget)
+            self._try_some(candidates, self.limit)
         self.singles = {*direct, *indirect}
         self.pairs = pairs.keys() - self.singles
         return baseline
@@ -163,11 +163,11 @@ class ScenarioSearch:
         return failed
 
 
-def _default_budget(length: int) -> int:
+def _default_limit(length: int) -> int:
     return min(
-        max(_SCENARIOS_PER_EXECUTION * length, _MIN_BUDGET),
-        _MAX_BUDGET,
-        max(_MAX_TOTAL_EXECUTIONS // length, _MIN_LARGE_BUDGET),
+        max(_SCENARIOS_PER_EXECUTION * length, _MIN_LIMIT),
+        _MAX_LIMIT,
+        max(_MAX_TOTAL_EXECUTIONS // length, _MIN_LARGE_LIMIT),
     )
 
 
