@@ -52,6 +52,8 @@ class AgentRun:
     position: str = ""
     # The model's requests to call tools, by their ids.
     tool_calls: dict[str, Any] = field(default_factory=dict)
+    # What to tell the model of each call of an MCP tool that has been denied, by the call's id.
+    denials: dict[str, str] = field(default_factory=dict)
     # The latest list of tools from each MCP server, by the server's name.
     mcp_tools: dict[str, Any] = field(default_factory=dict)
     # The text that is kept from the stream until the guardrails have passed, or None if none is kept.

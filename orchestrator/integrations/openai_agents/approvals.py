@@ -5,8 +5,17 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from agents import FunctionTool, RunContextWrapper, RunResult, RunResultStreaming, RunState, ToolApprovalItem
+from agents import (
+    FunctionTool,
+    RunContextWrapper,
+    RunResult,
+    RunResultStreaming,
+    RunState,
+    ToolApprovalItem,
+    ToolOriginType,
+)
 from agents.function_schema import function_schema
+from agents.tool import get_function_tool_origin
 from pydantic_core import to_jsonable_python
 
 from orchestrator.integrations.openai_agents.agent_runs import AgentRun
@@ -50,6 +59,11 @@ async def answer_interruptions(run: AgentRun, result: RunResult | RunResultStrea
     return state
 
 
+def origin_of(tool: FunctionTool) -> ToolOriginType | None:
+    origin = get_function_tool_origin(tool)
+    return origin.type if origin else None
+
+
 async def _always(*_: Any) -> bool:
     return True
 
@@ -68,6 +82,10 @@ async def _needs_approval(
     if _reach_unchanged(function, arguments) and not await awaited(policy(context, arguments, call_id)):
         return False
     if (denial := await run.side_by_side(partial(_ask, run, tool.qualified_name, arguments))) is None:
+        return False
+    if origin_of(tool) is ToolOriginType.MCP:
+        # The SDK takes a rejection only with its own request for approval, which it does not show here.
+        run.denials[call_id] = denial
         return False
     item = ToolApprovalItem(run.agent, run.tool_calls[call_id], tool_name=tool.name)
     context.reject_tool(item, rejection_message=denial)
@@ -91,10 +109,9 @@ def _reach_unchanged(function: Any, arguments: dict[str, Any]) -> bool:
 
 async def _ask(run: AgentRun, tool: str | None, subject: Any) -> str | None:
     """Returns None if the call is approved, or else what to tell the model."""
-    who = f"the agent {run.agent.name!r}" if run.agent else "the agent"
     try:
         answer = await run.ctx.aask(
-            f"May {who} call {tool}?",
+            f"May the agent call {tool}?",
             subject=subject,
             approvers=run.approvals.approvers,
             timeout=run.approvals.timeout,

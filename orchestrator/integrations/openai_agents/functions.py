@@ -3,9 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
+from openai import APIStatusError
+
 from orchestrator.integrations.openai_agents import context_changes, model_errors, stored_values
 from orchestrator.integrations.openai_agents.agent_runs import AgentRun
 from orchestrator.integrations.openai_agents.wrappers import awaited
+from orchestrator.worker.context.control_flow_exceptions import is_unretryable
 
 
 async def record_function(
@@ -25,7 +28,9 @@ async def record_function(
         except Exception:
             inner.raise_failure()
             raise
-        inner.raise_failure()
+        # The SDK has made a result of a sub-agent's error. That may stand only if no retry could succeed.
+        if not (isinstance(inner.failure, APIStatusError) and is_unretryable(inner.failure)):
+            inner.raise_failure()
         return {"result": stored_values.store(results[0]), "changes": context_changes.since(before)}
 
     stored = await run.record(label, identity, call_and_store, *told)

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from agents import Handoff, ItemHelpers, ModelBehaviorError, UserError
+from jsonschema import Draft202012Validator
 from openai import APIStatusError
 
 from orchestrator.integrations import recording
@@ -41,8 +42,10 @@ def require_usable(
     for call in (item for item in output if item.type == "function_call"):
         if call.name not in known and run.config.tool_not_found_behavior == "raise_error":
             raise ModelBehaviorError(f"The model called the tool {call.name!r}, which it was not offered.")
-        if _needs_arguments(call.name, tools, handoffs_by_name) and not _is_object(call.arguments):
-            raise ModelBehaviorError(f"The model called {call.name!r} with arguments that are not JSON.")
+        if (expected := _required_schema(call.name, tools, handoffs_by_name)) and not _fit(
+            call.arguments, expected
+        ):
+            raise ModelBehaviorError(f"The model called {call.name!r} with malformed arguments.")
     messages = [item for item in output if item.type == "message"]
     is_final = messages and not any(_is_for_the_program(item) for item in output)
     if is_final and schema and not (schema.is_plain_text() or run.handles_invalid_output):
@@ -51,16 +54,18 @@ def require_usable(
             schema.validate_json(text)
 
 
-def _needs_arguments(name: str, tools: Sequence[Any], handoffs: dict[str, Handoff]) -> bool:
-    """Returns whether the SDK would not simply tell the model that a call's arguments are malformed."""
+def _required_schema(name: str, tools: Sequence[Any], handoffs: dict[str, Handoff]) -> dict[str, Any] | None:
+    """Returns the schema that a call's arguments must fit, or None if the SDK would just tell the model."""
     if handoff := handoffs.get(name):
-        return bool(handoff.input_json_schema.get("properties")) and not handoff.failure_error_function
-    return any(each.name == name and getattr(each, "needs_approval", False) for each in tools)
+        is_required = handoff.input_json_schema.get("properties") and not handoff.failure_error_function
+        return handoff.input_json_schema if is_required else None
+    is_asked_about = any(each.name == name and getattr(each, "needs_approval", False) for each in tools)
+    return {"type": "object"} if is_asked_about else None
 
 
-def _is_object(arguments: str) -> bool:
+def _fit(arguments: str, schema: dict[str, Any]) -> bool:
     try:
-        return isinstance(json.loads(arguments or "{}"), dict)
+        return bool(Draft202012Validator(schema).is_valid(json.loads(arguments or "{}")))
     except ValueError:
         return False
 

@@ -20,7 +20,7 @@ _LAST_EVENTS = "response.completed", "response.incomplete", "response.failed"
 
 def wrap_model(model: Any) -> Any:
     """Returns a `Model` wrapped. A model's name is returned as it is, since its provider is wrapped."""
-    return RecordedModel(model) if isinstance(model, Model) and type(model) is not RecordedModel else model
+    return RecordedModel(model) if type(model) is not RecordedModel and isinstance(model, Model) else model
 
 
 class RecordedProvider(Wrapper):

@@ -1,12 +1,23 @@
 """This module has the `Runner` that takes the place of the SDK's, and records an agent's calls in a run."""
 
-from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import aclosing, contextmanager
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from contextlib import aclosing, asynccontextmanager
+from functools import partial
 from inspect import signature
 from typing import Any, TypeVar, Unpack, cast
 
 import agents
-from agents import Agent, RunConfig, RunResult, RunResultStreaming, RunState, TResponseInputItem, UserError
+from agents import (
+    Agent,
+    ModelTimeoutError,
+    RunConfig,
+    RunResult,
+    RunResultStreaming,
+    RunState,
+    TResponseInputItem,
+    UserError,
+)
 from agents.run_config import RunOptions
 from pydantic_core import to_jsonable_python
 
@@ -95,7 +106,7 @@ class _Loop:
             stream=options.get("stream", None if outer else "output"),
             handles_invalid_output="invalid_final_output" in (options.get("error_handlers") or ()),
         )
-        self._options = _for_sdk(options) | {"run_config": config}
+        self._options: dict[str, Any] = _for_sdk(options) | {"run_config": config}
         if (session := options.get("session")) is not None:
             self._options["session"] = RecordedSession(self.state, session)
         self.state.switch_to(agent)
@@ -105,8 +116,9 @@ class _Loop:
     async def run(self, input: Input[Any]) -> RunResult:
         try:
             while True:
-                with self.raising_failure(), self.state.as_current():
-                    result = await agents.Runner.run(self._agent, input, **self._options)
+                async with self.raising_failure():
+                    with self.state.as_current():
+                        result = await agents.Runner.run(self._agent, input, **self._options)
                 if not result.interruptions:
                     await self._write_held_text()
                     return result
@@ -127,12 +139,15 @@ class _Loop:
         if self._owns_provider:
             await self.state.config.model_provider.aclose()
 
-    @contextmanager
-    def raising_failure(self) -> Iterator[None]:
+    @asynccontextmanager
+    async def raising_failure(self) -> AsyncIterator[None]:
         """Raises a recorded call's error as itself, whatever the SDK has made of it."""
         failure: BaseException | None = None
         try:
             yield
+        except ModelTimeoutError as error:
+            # The SDK has cancelled the call from outside. Only an error that leaves a call is retried.
+            await self.state.record("model timeout", self.state.position, partial(_raise_timeout, error))
         except Exception as error:
             is_steps = isinstance(error, UserError) and isinstance(error.__cause__, StepFailed)
             failure = self.state.failure or (error.__cause__ if is_steps else None)
@@ -164,15 +179,19 @@ class _StreamedResult(Wrapper):
     async def stream_events(self) -> AsyncIterator[Any]:
         try:
             while True:
-                with self._loop.raising_failure():
-                    async with aclosing(self.__wrapped__.stream_events()) as events:
-                        async for event in events:
-                            yield event
+                async with self._loop.raising_failure(), aclosing(self.__wrapped__.stream_events()) as events:
+                    async for event in events:
+                        yield event
                 if not self.__wrapped__.interruptions:
                     return
                 self.__wrapped__ = self._loop.start_streaming(await self._loop.resume(self.__wrapped__))
         finally:
             await self._loop.close()
+
+
+async def _raise_timeout(error: ModelTimeoutError) -> None:
+    # This cause tells the engine that its retry must make the cancelled call again.
+    raise error from asyncio.CancelledError()
 
 
 def _for_sdk(options: Any) -> dict[str, Any]:

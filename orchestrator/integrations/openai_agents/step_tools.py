@@ -30,7 +30,8 @@ def tool(step: CalledStep[..., Any], /, **options: Any) -> FunctionTool:
     async def call(*args: Any, **kwargs: Any) -> Any:
         if (run := current_run()) is None:
             raise _not_recorded(step.name)
-        return await run.side_by_side(lambda: step.acall(run.ctx, *args, **kwargs), StepFailed, InvalidInput)
+        ctx: Any = run.ctx
+        return await run.side_by_side(lambda: step.acall(ctx, *args, **kwargs), StepFailed, InvalidInput)
 
     own = [
         each.replace(annotation=_type_of(step, each))

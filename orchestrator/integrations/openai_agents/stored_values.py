@@ -11,7 +11,7 @@ from datetime import date, time, timedelta
 from decimal import Decimal
 from enum import Enum
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 from uuid import UUID
 
 from pydantic import BaseModel, TypeAdapter
@@ -75,7 +75,7 @@ def restore(stored: Any) -> Any:
 
 def _restore_object(kind: Any, stored: dict[str, Any]) -> Any:
     if "json" in stored and isinstance(kind, type) and issubclass(kind, _TYPED):
-        return _adapter(kind).validate_python(stored["json"], strict=False)
+        return _adapter(cast(Any, kind)).validate_python(stored["json"], strict=False)
     if "fields" not in stored or not (isinstance(kind, type) and is_dataclass(kind)):
         raise TypeError("no imported module has such a class.")
     # The fields have been through `__post_init__` already.

@@ -18,7 +18,6 @@ from agents import (
     ToolOriginType,
     Usage,
 )
-from agents.tool import get_function_tool_origin
 from agents.tool_context import ToolContext
 
 from orchestrator.integrations import recording
@@ -57,8 +56,9 @@ def wrap_offered(tool: Any) -> None:
     if not isinstance(tool, FunctionTool):
         wrap_own(tool)
         return
-    if _origin_of(tool) is ToolOriginType.MCP:
+    if approvals.origin_of(tool) is ToolOriginType.MCP:
         guardrails.wrap_all(tool.tool_input_guardrails, tool.tool_output_guardrails)
+        wrap_function(tool, "on_invoke_tool", _call_mcp_tool)
     else:
         wrap_own(tool)
     approvals.wrap_needs_approval(tool, _function_of(tool))
@@ -70,17 +70,20 @@ def _function_of(tool: FunctionTool) -> Any:
     return getattr(tool, _FUNCTION, None)
 
 
-def _origin_of(tool: FunctionTool) -> ToolOriginType | None:
-    origin = get_function_tool_origin(tool)
-    return origin.type if origin else None
+async def _call_mcp_tool(
+    _: FunctionTool, run: AgentRun, invoke: Any, context: ToolContext[Any], arguments: str
+) -> Any:
+    return run.denials.get(context.tool_call_id) or await invoke(context, arguments)
 
 
 async def _call_function_tool(
     tool: FunctionTool, run: AgentRun, invoke: Any, context: ToolContext[Any], arguments: str
 ) -> Any:
+    if denial := run.denials.get(context.tool_call_id):
+        return denial
     label, identity = f"tool {tool.qualified_name}", [run.position, context.tool_call_id]
     call = partial(invoke, context, arguments)
-    if _origin_of(tool) is not ToolOriginType.AGENT_AS_TOOL:
+    if approvals.origin_of(tool) is not ToolOriginType.AGENT_AS_TOOL:
         return await record_function(run, label, identity, context.context, call)
     result, usage = await record_function(
         run, label, identity, context.context, partial(_call_sub_agent, context, call)
