@@ -10,17 +10,16 @@ from orchestrator.app.orchestrator import Orchestrator
 from orchestrator.app.run import Run
 from orchestrator.app.server_operations import RunAtVersion
 from orchestrator.console.call_list import CallPage, CallQuery, call_list
+from orchestrator.console.run_history import history_data
 from orchestrator.console.timeline import timeline_data
 from orchestrator.durations import to_datetime
 from orchestrator.events.decoding import decode
 from orchestrator.events.descriptions import (
     ESCALATION_REASONS,
-    EventDetails,
-    describe,
     describe_event,
 )
-from orchestrator.events.envelope import RUN_PREFIX, Record, to_event
-from orchestrator.events.types import StepCalled, TaskFailed
+from orchestrator.events.envelope import RUN_PREFIX, Record
+from orchestrator.events.types import Spent, TaskFailed
 from orchestrator.history.task_names import name_of, workflow_of
 from orchestrator.history.time_breakdown import TaskInterval
 from orchestrator.limits import storable
@@ -37,8 +36,7 @@ from orchestrator.text import json_text, name_with_actor
 _MAX_VALUE_CHARS = 4_000
 # The results and errors of all the steps share this many characters.
 _TOTAL_VALUE_CHARS = 300_000
-_MAX_EVENT_DATA_CHARS = 600
-_EVENTS_BEFORE, _EVENTS_AFTER = 24, 8
+_MAX_PUBLISHED_CHARS = 600
 _MAX_MARKS = 80
 _MAX_LISTED = 20
 _MAX_DECISIONS = 5
@@ -62,27 +60,12 @@ _RUN_FIELDS = (
     *("parent", "created_at", "ended_at", "waiting_for"),
 )
 _STEP_FIELDS = "status", "attempts", "owner", "via", "items", "progress", "disputed"
-# An event's description already names its task. The other fields serve only to check a claim or a replay.
-_HIDDEN_EVENT_FIELDS = {
-    "task",
-    "step",
-    "compensation",
-    "role",
-    "index",
-    "proof",
-    "place",
-    "required",
-    "asked",
-}
-# A call's settings would leave no room for its arguments.
-_HIDDEN_CALL_FIELDS = {*_HIDDEN_EVENT_FIELDS, "plan", "name", "function", "of", "trace"}
 
 
 def run_page_data(app: Orchestrator, run_id: str, version: int | None, query: CallQuery) -> dict[str, Any]:
     """Returns everything that the web console shows of a run, as of `version` or else of the latest event."""
     run = server_operations.run_at_version(app, run_id, version)
     state, records = run.state, run.records
-    nearby = records[max(state.version - _EVENTS_BEFORE, 0) : state.version + _EVENTS_AFTER]
     continued = [each.version for each in records if each.type == "RunContinued"]
     round_start = max((each for each in continued if each <= state.version), default=0)
     began_us = records[round_start - 1].at_us if round_start else state.created_us
@@ -111,7 +94,9 @@ def run_page_data(app: Orchestrator, run_id: str, version: int | None, query: Ca
         "waiting": run.explanation.waiting,
         "seconds": run.explanation.seconds,
         "timeline": timeline_data(run.attempts, state, began_us, run.now_us),
-        "events": [_event(each, workflow_of(plan)) for each in nearby],
+        **history_data(records, state.version, workflow_of(plan)),
+        "has_output": any(each.type == "ChunksWritten" for each in records),
+        "spending": _spending(run),
         "marks": _marks(records),
     }
 
@@ -217,7 +202,7 @@ def _rounds(continued: list[int], state: RunState) -> dict[str, Any] | None:
 
 def _published(state: RunState) -> list[tuple[str, str]]:
     return [
-        (name, json_text(codec_metadata.remove(value), _MAX_EVENT_DATA_CHARS, indent=None))
+        (name, json_text(codec_metadata.remove(value), _MAX_PUBLISHED_CHARS, indent=None))
         for name, value in islice(state.published.items(), _MAX_PUBLISHED)
     ]
 
@@ -260,13 +245,19 @@ def _escalation(state: RunState, version: int) -> dict[str, Any]:
     }
 
 
-def _event(record: Record, workflow: str | None) -> dict[str, Any]:
-    payload = decode(record)
-    event = to_event(record, payload)
-    hidden = _HIDDEN_CALL_FIELDS if isinstance(payload, StepCalled) else _HIDDEN_EVENT_FIELDS
-    data = event.data if event.emitted else payload.model_dump(exclude_defaults=True, exclude=hidden)
+def _spending(run: RunAtVersion) -> dict[str, Any]:
+    """Returns what the run's tree has spent, the part of that which is the run's `own`, and its budget.
+
+    `root` is set if the budget of a run above this one limits it too.
+    """
+    state, own = run.state, defaultdict[str, float](int)
+    for record in run.records[: state.version] if state.spent else ():
+        if record.type == "Spent" and isinstance(event := decode(record), Spent) and not event.refused:
+            for name, amount in event.amounts.items():
+                own[name] += amount
     return {
-        **{name: getattr(event, name) for name in ("version", "at", "type", "actor")},
-        "description": str(describe(payload, EventDetails(record.stream, record.actor, workflow=workflow))),
-        "data": json_text(data, _MAX_EVENT_DATA_CHARS, indent=None) if data else "",
+        "spent": state.spent,
+        "own": own,
+        "budget": state.budget or {},
+        "root": state.lineage.root if state.lineage and state.lineage.has_budget else None,
     }

@@ -16,6 +16,7 @@ from orchestrator.app.authorization import Forbidden
 from orchestrator.console import static_files
 from orchestrator.console.call_list import CallQuery
 from orchestrator.console.entity_page import event_rows
+from orchestrator.console.output import output_after, output_at
 from orchestrator.console.run_page import changes_since, run_page_data
 from orchestrator.errors import NotFound
 from orchestrator.events.envelope import RUN_PREFIX
@@ -45,6 +46,8 @@ Offset = Annotated[int | None, Query(ge=0, le=MAX_COUNT)]
 
 # A run's page is refreshed this often even without new events, because what the run waits for can change.
 _REFRESH_S = 3
+# The navigation counts the open escalations only up to this many, since every page asks for that count.
+_MAX_COUNTED = 1_000
 _MEDIA_TYPES = {"js": "text/javascript", "css": "text/css", "svg": "image/svg+xml"}
 _SIGN_IN_FILES = "base.css", "icon.svg", "sign-in.js", "theme.js"
 _MAX_FORM_BYTES = 16 * 1024
@@ -75,6 +78,12 @@ def overview(call: Call) -> Response:
     return json_response(call.service.stats.read())
 
 
+@data_routes("GET /inbox", READ, checked_in_route)
+def inbox_counts(call: Call) -> Response:
+    escalations, questions = call.access.inbox_counts(_MAX_COUNTED)
+    return json_response({"escalations": escalations, "questions": questions, "most": _MAX_COUNTED})
+
+
 @data_routes("GET /runs", READ, checked_in_route)
 def run_list(call: Call, criteria: RunQuery, after: After = None, limit: Limit = 50) -> Response:
     found = call.access.run_summaries(criteria, after, limit + 1)
@@ -88,6 +97,21 @@ def run_changes(call: Call, id: PathName, after: AfterVersion = 0) -> Response:
     The console shows this to an operator whose action was refused because the run had changed meanwhile.
     """
     return json_response(changes_since(call.app.get(id), after))
+
+
+@data_routes("GET /runs/{id}/output", READ, can_read_run)
+async def run_output(call: Call, id: PathName, at: Version = None, seen: AfterVersion = 0) -> Response:
+    """Returns the ends of a run's output streams as of the version `at`.
+
+    Without `at`, it waits a few seconds for events after the version `seen`, and returns what they change.
+    """
+    run_id = check_name(id, "The id")
+    if at is not None:
+        return await run_in_threadpool(lambda: json_response(output_at(call.app.get(run_id), at)))
+    wait = call.service.event_feed.wait_for_version(RUN_PREFIX + run_id, seen, _REFRESH_S)
+    if not await call.long_poll(wait):
+        return Response(status_code=204)
+    return await run_in_threadpool(lambda: json_response(output_after(call.app.get(run_id), seen)))
 
 
 @data_routes("GET /runs/{id}", READ, can_read_run)

@@ -13,7 +13,7 @@ from tests.helpers import PATIENCE_S, chain, declined, drained, eventually, one_
 from tests.http.servers import TOKEN, for_agents, segment
 
 ESCALATING = one_step(declined, on_failure="escalate")
-PAGES = "overview", "runs", "escalations", "workers", "queues", "decisions", "facts"
+PAGES = "overview", "runs", "inbox", "workers", "queues", "decisions", "facts"
 
 
 def shows(page, **statuses):

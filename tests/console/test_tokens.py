@@ -28,7 +28,7 @@ def test_a_restricted_token_has_its_own_runs_and_may_signal(visit, http, app):
     ours, _ = app.enqueue("ours", id="our-run"), app.enqueue("theirs", id="their-run")
     page = visit(http, token=app.tokens.create("ana", ["read", "signal"], sagas=["ours"]))
     expect(page.get_by_role("navigation", name="Sections").get_by_role("link")).to_have_text(
-        ["Runs", "Escalations", "Queues", "Decisions"]
+        ["Runs", "Inbox", "Queues", "Decisions"]
     )
     expect(page.locator("main")).to_contain_text("our-run")
     expect(page.locator("main")).not_to_contain_text("their-run")

@@ -72,9 +72,10 @@ function control(name, { choices, hints, placeholder }, given, apply) {
   ];
 }
 
-export function pager(page, values, next, name = null) {
-  const to = (after) => pageUrl(page, name, { ...values, after });
-  return (values.after != null || next != null) && h("nav.row.apart", { "aria-label": "Pages" },
-    h("span", values.after != null && h("a", { href: to(null) }, "← First page")),
+/** Returns the links to a list's first and next page. `cursor` names the URL's parameter that has the list's place. */
+export function pager(page, values, next, name = null, cursor = "after") {
+  const to = (after) => pageUrl(page, name, { ...values, [cursor]: after });
+  return (values[cursor] != null || next != null) && h("nav.row.apart", { "aria-label": "Pages" },
+    h("span", values[cursor] != null && h("a", { href: to(null) }, "← First page")),
     next != null && h("a", { href: to(next), rel: "next" }, "Next page →"));
 }

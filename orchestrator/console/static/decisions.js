@@ -28,7 +28,7 @@ export const one = {
   load: ({ name }, signal) => Promise.all([get(path(name), {}, signal), get(path(name, "/explanation"), {}, signal)]),
   view: ([decision, remarks]) => [
     h("div.row.apart", h("div.row", h("h1", decision.id), badge(decision.state)), decision.authorities.length > 0 && decision.state !== "withdrawn" && override(decision)),
-    decision.state === "escalated" && notice("escalated", decision.why, " ", h("a", { href: pageUrl("escalations", null, { error_type: "Undecided" }) }, "Resolve its escalation")),
+    decision.state === "escalated" && notice("escalated", decision.why, " ", h("a", { href: pageUrl("inbox", null, { error_type: "Undecided" }) }, "Resolve its escalation")),
     h("div.run-columns",
       h("div.stack", summary(decision), decision.kind === "auction" ? bids(decision) : ballots(decision)),
       card("What was said", h("ol.story", remarks.map(({ at, by, via, what, reason }) =>

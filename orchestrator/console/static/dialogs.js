@@ -91,6 +91,6 @@ function valuesOf(form, fields) {
   }));
 }
 
-function errorMessage(error) {
+export function errorMessage(error) {
   return error instanceof Problem ? error.message : "The server did not answer. Look at the page again to see whether it was done.";
 }

@@ -22,14 +22,31 @@ export function h(selector, ...rest) {
 export function render(parent, ...content) {
   const wanted = content.flat(Infinity);
   // A null or false child becomes an empty text node, so that its siblings keep their nodes when it appears.
+  const keys = new Set(wanted.map((each) => each?.attributes?.key).filter((key) => key != null));
+  const present = new Set(keys.size ? [...parent.childNodes].map(keyOf) : []);
   wanted.forEach((each, index) => {
+    // A node that stays is never moved, because it would lose the focus. Others are removed or inserted before it.
+    const key = each?.attributes?.key;
+    const isComing = () => key != null && present.has(key) && parent.childNodes[index] && !keys.has(keyOf(parent.childNodes[index]));
+    while (isComing()) parent.childNodes[index].remove();
     const existing = parent.childNodes[index];
     const node = matches(existing, each) ? existing : create(parent, each);
-    if (node !== existing) existing ? existing.replaceWith(node) : parent.append(node);
+    if (!existing) parent.append(node);
+    else if (node !== existing) keys.has(keyOf(existing)) && !present.has(key ?? null) ? existing.before(node) : existing.replaceWith(node);
     if (each?.tag) update(node, each);
-    else if (node.data !== textOf(each)) node.data = textOf(each);
+    else setText(node, textOf(each));
   });
   while (parent.childNodes.length > wanted.length) parent.lastChild.remove();
+}
+
+const keyOf = (node) => node.renderedAttributes?.key;
+
+/** Text that has only grown is appended to, which keeps a selection in it. */
+function setText(node, text) {
+  const before = node.data;
+  if (text === before) return;
+  if (text.startsWith(before)) node.appendData(text.slice(before.length));
+  else node.data = text;
 }
 
 function textOf(value) {
@@ -38,7 +55,7 @@ function textOf(value) {
 
 function matches(node, wanted) {
   if (!wanted?.tag) return node?.nodeType === Node.TEXT_NODE;
-  return node?.localName === wanted.tag && node.renderedAttributes?.key === wanted.attributes.key;
+  return node?.localName === wanted.tag && keyOf(node) === wanted.attributes.key;
 }
 
 function create(parent, wanted) {
@@ -55,8 +72,10 @@ function update(node, { attributes, children }) {
     const value = attributes[name];
     if (name === "key" || (value === before[name] && name !== "checked")) continue;
     if (name.startsWith("on")) node[name] = value ?? null;
-    else if (PROPERTIES.has(name)) node[name] = value ?? "";
-    else if (name === "style") node.style.cssText = value ?? "";
+    else if (PROPERTIES.has(name)) {
+      // Assigning even the same value would clear a date that is half typed.
+      if (node[name] !== (value ?? "") || node.localName === "option") node[name] = value ?? "";
+    } else if (name === "style") node.style.cssText = value ?? "";
     else if (value == null || value === false) node.removeAttribute(name);
     else node.setAttribute(name, value === true ? "" : visible(value));
   }

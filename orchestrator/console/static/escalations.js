@@ -1,45 +1,19 @@
-// This page lists the open escalations with their reports, and lets an operator resolve one or several.
+// This module lists the open escalations with their reports, and lets an operator resolve one or several.
 
 import { button } from "./dialogs.js";
 import { RESOLUTIONS, resolveButtons, resolveMany } from "./actions.js";
-import { get, session } from "./api.js";
 import { h } from "./dom.js";
-import { pageUrl, block, empty, filters, heading, labels, link, pager, table, definitionList } from "./components.js";
+import { block, labels, link, table, definitionList } from "./components.js";
 import { capital, counted, dateTime, number, nameWithToken } from "./format.js";
 
-const PAGE = 100;
 const selected = new Set();
 
-export const title = () => "Escalations";
-export const load = ({ values }, signal) => get("api/v1/escalations", { ...values, limit: PAGE }, signal);
-export const errorView = (refusal, { values }) => [pageHeader(values), refusal];
-
-export function view(found, { values }, redraw) {
+export function escalationList(found, redraw) {
   const select = (ids, isOn) => {
     ids.forEach((id) => (isOn ? selected.add(id) : selected.delete(id)));
     redraw();
   };
-  return [
-    pageHeader(values),
-    found.length ? bulkActions(found, select) : h("div.card", emptyState(values)),
-    h("div.stack.tight", found.map((each) => entry(each, select))),
-    pager("escalations", values, found.next),
-  ];
-}
-
-function pageHeader(values) {
-  return [heading("Escalations"), h("div.card", filters("escalations", values, {
-    saga: { label: "Saga", hints: session.sagas },
-    step: { label: "Step" },
-    error_type: { label: "Error type", placeholder: "ConnectionError" },
-    label: { label: "Labels", placeholder: "name=value, …" },
-  }))];
-}
-
-function emptyState(values) {
-  if (Object.keys(values).length) return empty("No escalation matches", "Take a filter away to see the others.");
-  return empty("Nothing waits for an operator", "A problem appears here when the engine cannot resolve it, such as a compensation that keeps failing. ",
-    h("a", { href: pageUrl("runs", null, { status: "compensated" }) }, "See the runs that were undone"), " without your help.");
+  return [bulkActions(found, select), h("div.stack.tight", found.map((each) => entry(each, select)))];
 }
 
 function bulkActions(found, select) {
@@ -63,7 +37,7 @@ function entry({ id, run_id, decision_id, saga, step, at, version, report }, sel
     h("div.stack.tight",
       h("div.row.apart", h("h2", subject), h("span.quiet", saga && `${saga} · `, dateTime(at))),
       h("p.toned.failed", h("strong", report.error.type), report.error.message && `: ${report.error.message}`),
-      h("p", report.why, " ", labels(report.labels, "escalations")),
+      h("p", report.why, " ", labels(report.labels, "inbox")),
       h("details", h("summary", `Report: ${counted(report.tried.length, "attempt")}, ${counted(report.not_undone.length, "step")} not undone`), reportDetails(report)),
       h("div.row", resolveButtons({ id, version, actions: report.actions, runId: decision_id == null ? run_id : null }))));
 }

@@ -11,8 +11,10 @@ const MINUTE = new Intl.DateTimeFormat("en", CLOCK);
 const SECOND = new Intl.DateTimeFormat("en", { ...CLOCK, second: "2-digit" });
 const EXACT = new Intl.DateTimeFormat("en", { ...CLOCK, second: "2-digit", fractionalSecondDigits: 3 });
 const NUMBER = new Intl.NumberFormat("en", { maximumFractionDigits: 1 });
+const AMOUNT = new Intl.NumberFormat("en", { maximumFractionDigits: 2, maximumSignificantDigits: 3, roundingPriority: "morePrecision" });
 
 export const number = (value) => NUMBER.format(value);
+export const amount = (value) => AMOUNT.format(value);
 export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 export const capital = (text) => text[0].toUpperCase() + text.slice(1);
 export const secondsBetween = (from, to) => (new Date(to) - new Date(from)) / 1000;
@@ -31,6 +33,9 @@ export function json(value, maxChars = MAX_VALUE_CHARS, indent = 2) {
   const text = JSON.stringify(value, null, indent);
   return text.length > maxChars ? `${text.slice(0, maxChars)}… (${number(text.length)} characters)` : text;
 }
+
+/** Returns whether a value is a JSON object. A very large integer arrives as raw JSON, and is none. */
+export const isObject = (value) => typeof value === "object" && value != null && !Array.isArray(value) && !JSON.isRawJSON?.(value);
 
 export const preview = (value) => json(value, 120, 0);
 

@@ -28,20 +28,22 @@ export function historySlider(run, route, move) {
   if (pending?.name !== run.id || pending.version === shown) pending = null;
   const at = pending ? pending.version : shown;
   const value = at ?? run.latest;
-  const event = run.events.find((each) => each.version === value);
+  const rowOf = (version) => run.events.find((each) => each.first <= version && version <= each.version);
+  const event = run.event.version === value ? run.event : rowOf(value);
   const go = (version) => move(version >= run.latest ? null : Math.max(version, 1));
   const caption = `Event ${number(value)} of ${number(run.latest)}${event ? `: ${event.description}` : ""}`;
   const position = (version) => `left:${((version - 1) / Math.max(run.latest - 1, 1)) * 100}%`;
   return h("section.card.history-slider", { class: at != null && "past", "aria-label": "History", "aria-busy": String(pending != null) },
     h("div.row",
-      h("button", { onclick: () => go(value - 1), "aria-label": "The event before" }, "←"),
+      // The buttons pass over the events that share a row, while the arrow keys move by one event.
+      h("button", { onclick: () => go((rowOf(value)?.first ?? value) - 1), "aria-label": "The event before" }, "←"),
       h("div.slider-track",
         h("input", {
           type: "range", min: 1, max: run.latest, value, "aria-label": "Event", "aria-valuetext": caption,
           oninput: ({ target }) => go(target.valueAsNumber),
         }),
         h("div.marks", run.marks.map(([version, tone]) => h("i", { class: tone, style: position(version) })))),
-      h("button", { onclick: () => go(value + 1), "aria-label": "The event after" }, "→"),
+      h("button", { onclick: () => go(rowOf(value + 1)?.version ?? value + 1), "aria-label": "The event after" }, "→"),
       h("button", { onclick: () => move(null), class: at != null && "primary", "aria-pressed": String(at == null) }, "Live")),
     h("p", h("strong", { class: at == null ? "toned completed" : "toned warning" }, at == null ? "Now. " : "In the past. "), caption, " ", event && h("span.quiet", preciseTime(event.at))));
 }

@@ -8,22 +8,23 @@ import * as decisions from "./decisions.js";
 import { h, render, visible } from "./dom.js";
 import * as entities from "./entities.js";
 import * as facts from "./facts.js";
-import * as escalations from "./escalations.js";
+import * as inbox from "./inbox.js";
 import * as overview from "./overview.js";
 import { pageUrl, empty } from "./components.js";
 import * as queues from "./queues.js";
 import * as run from "./run.js";
 import * as runs from "./runs.js";
-import { capital } from "./format.js";
+import { capital, counted, number } from "./format.js";
 import * as workers from "./workers.js";
 
-const LISTS = { overview, runs, entities: entities.all, escalations, workers, queues, decisions: decisions.all, facts: facts.all };
+const LISTS = { overview, runs, entities: entities.all, inbox, workers, queues, decisions: decisions.all, facts: facts.all };
 const DETAILS = { runs: run, entities: entities.one, decisions: decisions.one, facts: facts.one };
 const UNRESTRICTED_ONLY = ["overview", "workers", "facts"];
 const REFRESH_MS = 2000;
 const [header, main, connectionError] = ["header", "main", "connection-error"].map((id) => document.getElementById(id));
 let pageLoad = null;
 let shown = null;
+let waiting = null;
 
 function sections() {
   const isOutOfReach = (name) => UNRESTRICTED_ONLY.includes(name) || (name === "entities" && !session.entities.length);
@@ -35,8 +36,8 @@ function routeOf(hash) {
   const given = new URLSearchParams(search);
   const values = Object.fromEntries([...given.keys()].map((key) => [key, key === "label" ? given.getAll(key) : given.get(key)]));
   const decoded = name && new URLSearchParams(`name=${name.replace(/[+&]/g, encodeURIComponent)}`).get("name").replace(/\0$/, "");
-  // `#/inbox` is another URL for the escalations.
-  const known = section === "inbox" ? "escalations" : section;
+  // `#/escalations` is another URL for the inbox.
+  const known = section === "escalations" ? "inbox" : section;
   return { section: Object.hasOwn(LISTS, known) ? known : sections()[0], name: decoded, values };
 }
 
@@ -48,6 +49,7 @@ async function openPage() {
   const key = JSON.stringify([route.section, route.name]);
   render(header, headerContent(route.section));
   document.title = visible(`${page.title(route)} · Sagas`);
+  countInbox(route.section, signal);
   for (let data = null; !signal.aborted; ) {
     const began = performance.now();
     try {
@@ -65,6 +67,25 @@ async function openPage() {
     // A hidden tab stops refreshing, and starts again when it becomes visible.
     if (document.hidden) return;
   }
+}
+
+/** Keeps the navigation's count of the open questions and escalations up to date. */
+async function countInbox(section, signal) {
+  while (!signal.aborted) {
+    const began = performance.now();
+    // The page itself reports a server that does not answer.
+    waiting = await get("console/data/inbox", {}, signal).catch(() => waiting);
+    if (!signal.aborted) render(header, headerContent(section));
+    await sleep(Math.max(REFRESH_MS, 20 * (performance.now() - began)));
+    if (document.hidden) return;
+  }
+}
+
+function inboxCount() {
+  if (!waiting || waiting.questions + waiting.escalations === 0) return null;
+  const { questions, escalations, most } = waiting;
+  const title = `${counted(questions, "question")} and ${escalations < most ? "" : "at least "}${counted(escalations, "escalation")}`;
+  return [" ", h("span.badge.escalated", { title }, number(questions + escalations), escalations >= most && "+")];
 }
 
 function show(key, view) {
@@ -101,7 +122,7 @@ function sleep(ms) {
 }
 
 function headerContent(section) {
-  const tab = (name) => h("a", { href: pageUrl(name), "aria-current": name === section && "page" }, capital(name));
+  const tab = (name) => h("a", { href: pageUrl(name), "aria-current": name === section && "page" }, capital(name), name === "inbox" && inboxCount());
   const signOut = () => post("sign-out").finally(() => location.reload());
   return [
     h("button.visually-hidden", { onclick: () => main.focus() }, "Skip to the content"),

@@ -12,7 +12,10 @@ const MAX_ALERTS = 8;
 const MAX_QUEUES = 8;
 
 export const title = () => "Overview";
-export const load = (_, signal) => get("console/data/overview", {}, signal);
+export async function load(_, signal) {
+  const [now, { questions }] = await Promise.all([get("console/data/overview", {}, signal), get("console/data/inbox", {}, signal)]);
+  return { ...now, questions };
+}
 
 export function view(now) {
   const alive = ["idle", "busy", "recovered"].reduce((sum, state) => sum + (now.workers[state] ?? 0), 0);
@@ -28,15 +31,16 @@ export function view(now) {
   ];
 }
 
-function alerts({ alerts: found, escalations }) {
+function alerts({ alerts: found, escalations, questions }) {
   const others = found.filter((each) => each.check !== "breakers");
   const advice = ({ check, status }) => check === "queues" &&
     [" ", status === "fault" && ["Start one with ", code("orchestrator worker APP"), ". "], h("a", { href: pageUrl("queues") }, "See the queues")];
   return [
-    escalations > 0 && notice("escalated", h("strong", `${counted(escalations, "escalation")} ${escalations === 1 ? "waits" : "wait"} for an operator. `), h("a", { href: pageUrl("escalations") }, "See the escalations")),
+    escalations > 0 && notice("escalated", h("strong", `${counted(escalations, "escalation")} ${escalations === 1 ? "waits" : "wait"} for an operator. `), h("a", { href: pageUrl("inbox") }, "See the escalations")),
+    questions > 0 && notice("waiting", h("strong", `${counted(questions, "question")} ${questions === 1 ? "waits" : "wait"} for an answer. `), h("a", { href: pageUrl("inbox") }, "See the questions")),
     others.slice(0, MAX_ALERTS).map((each) => notice(each.status, each.detail, advice(each))),
     others.length > MAX_ALERTS && notice("warning", `${number(others.length - MAX_ALERTS)} more. `, code("orchestrator doctor"), " lists them all."),
-    !escalations && !found.length && notice("completed", "Nothing waits for an operator, and no work lacks a worker."),
+    !escalations && !questions && !found.length && notice("completed", "Nothing waits for an operator, and no work lacks a worker."),
   ];
 }
 

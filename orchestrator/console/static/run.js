@@ -6,11 +6,16 @@ import { calls } from "./calls.js";
 import { h } from "./dom.js";
 import { graph } from "./graph.js";
 import { pageUrl, badge, block, card, code, entityLink, labels, link, notice, table, definitionList } from "./components.js";
+import { loadOutput, outputCards } from "./output.js";
+import { loadQuestions, questionCards } from "./questions.js";
 import { awaitedDecisions, children, loadRelated } from "./related.js";
 import { moveTo, historySlider } from "./history-slider.js";
+import { spendingCard } from "./spending.js";
 import { stepDetails } from "./step-details.js";
 import { timeline } from "./timeline.js";
 import { secondsBetween, capital, counted, duration, preview, preciseTime, json, dateTime, number } from "./format.js";
+
+const MAX_QUESTIONS = 10;
 
 export const title = ({ name }) => name;
 
@@ -28,11 +33,21 @@ export async function load({ name, values }, signal, previous) {
     return { ...(await get(`api/v1/runs/${segment(name)}`, {}, signal)), historyError: error.message };
   }
   const loadMs = previous?.loadMs ?? performance.now() - began;
-  return { ...run, loadMs, ...(values.at == null && (await loadRelated(run, signal))) };
+  const [output, related, questions] = await Promise.all([
+    loadOutput(run, at != null, signal, previous?.output),
+    at == null && loadRelated(run, signal),
+    at == null && loadQuestions({ run: run.id, limit: MAX_QUESTIONS }, signal),
+  ]);
+  const isOnlyStreaming = run.latest > previous?.latest && run.last_change <= previous.latest;
+  return { ...run, ...related, loadMs, output, questions, isOnlyStreaming };
 }
 
 // The server holds each request until the run changes, so only a large run needs a long delay between requests.
-export const refreshDelay = (run) => (run.historyError ? 5000 : Math.max(100, run.loadMs, run.latest / 20));
+// Output changes the run all the time, and reaches the page by a request of its own.
+export function refreshDelay(run) {
+  const delay = Math.max(100, run.loadMs, run.latest / 20);
+  return run.historyError ? 5000 : run.isOnlyStreaming ? Math.max(1000, 4 * delay) : delay;
+}
 
 export function view(run, route, redraw) {
   if (run.historyError) return withoutHistory(run);
@@ -61,11 +76,14 @@ export function view(run, route, redraw) {
       summary(run)),
     historySlider(run, route, move),
     h("div.stack.tight", run.escalations.map((each) => escalation(each, run, isPast)), run.more_escalations > 0 &&
-      notice("escalated", `${number(run.more_escalations)} more are among the open `, h("a", { href: pageUrl("escalations", null, { saga: run.saga }) }, "escalations"), ".")),
+      notice("escalated", `${number(run.more_escalations)} more are among the open `, h("a", { href: pageUrl("inbox", null, { saga: run.saga }) }, "escalations"), ".")),
     h("div.stack.tight", awaitedDecisions(run)),
+    !isPast && h("div.stack", questionCards(redraw, run.id), run.questions.next != null &&
+      notice("waiting", "More questions are open in the ", h("a", { href: pageUrl("inbox") }, "inbox"), ".")),
+    outputCards(run),
     h("div.run-columns",
       h("div.stack", run.is_workflow ? listed : [graph(run.steps, chosen, choose), details, listed]),
-      h("div.stack", run.is_workflow && details, explanation(run, move), published(run), children(run), card("Input", block(run.input)), result(run))),
+      h("div.stack", run.is_workflow && details, spendingCard(run), explanation(run, move), published(run), children(run), card("Input", block(run.input)), result(run))),
     timeline(run, choose),
     events(run, move),
   ];
@@ -132,9 +150,9 @@ function explanation(run, move) {
 }
 
 function events(run, move) {
-  const rowAttributes = ({ version }) => ({ key: version, class: version === run.version ? "current" : version > run.version ? "future" : null });
-  return card(`Events ${number(run.events[0].version)} to ${number(run.events.at(-1).version)} of ${number(run.latest)}`, table({
-    Event: (each) => h("button.plain", { onclick: () => move(each.version) }, h("time", `${each.version}. ${each.type}`)),
+  const rowAttributes = ({ first, version }) => ({ key: first, class: first > run.version ? "future" : version >= run.version ? "current" : null });
+  return card(`Events ${number(run.events[0].first)} to ${number(run.events.at(-1).version)} of ${number(run.latest)}`, table({
+    Event: (each) => h("button.plain", { onclick: () => move(each.version) }, h("time", `${each.first < each.version ? `${each.first}–` : ""}${each.version}. ${each.type}`)),
     Time: (each) => preciseTime(each.at),
     "What happened": (each) => h("span", each.description),
     By: (each) => h("span", each.actor),

@@ -3,6 +3,7 @@
 import { get, session } from "./api.js";
 import { h } from "./dom.js";
 import { badge, code, empty, filters, heading, labels, link, pager, table } from "./components.js";
+import { briefSpending } from "./spending.js";
 import { secondsBetween, duration, dateTime } from "./format.js";
 
 export const STATUSES = ["running", "compensating", "escalated", "completed", "compensated", "cancelled", "abandoned"];
@@ -49,6 +50,7 @@ function list(runs) {
     Saga: (each) => each.saga,
     Started: (each) => dateTime(each.created_at),
     "#Took": (each) => each.ended_at && duration(secondsBetween(each.created_at, each.ended_at)),
+    ...(runs.some((each) => Object.keys(each.spent).length) && { "#Spent": briefSpending }),
     Labels: (each) => labels(each.labels),
     Error: (each) => each.error && h("span.quiet", each.error_step && `${each.error_step}: `, each.error),
   }, runs, (each) => ({ key: each.id }));
