@@ -7,7 +7,7 @@ recovery opens one with a new `Orchestrator`, lets the dead worker's lease expir
 import asyncio
 import shutil
 import sqlite3
-from contextlib import closing
+from contextlib import AsyncExitStack, closing
 from itertools import count
 from unittest import mock
 
@@ -47,7 +47,7 @@ class Engine:
             except Exception as error:
                 self._output = error
 
-        path, copies, record = self._new_path(), {}, recording.arecord
+        path, copies, record, storing = self._new_path(), {}, recording.arecord, asyncio.Lock()
 
         def take_copy():
             copy = self._new_path()
@@ -58,9 +58,16 @@ class Engine:
                 )
             copies.setdefault(calls, copy)
 
-        async def record_and_copy(*arguments):
-            value = await record(*arguments)
-            take_copy()
+        async def record_and_copy(ctx, label, identity, call):
+            async def call_and_queue():
+                value = await call()
+                # Concurrent calls are stored one at a time, so that there is a copy for each.
+                await turn.enter_async_context(storing)
+                return value
+
+            async with AsyncExitStack() as turn:
+                value = await record(ctx, label, identity, call_and_queue)
+                take_copy()
             return value
 
         with (

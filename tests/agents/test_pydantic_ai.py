@@ -1,10 +1,12 @@
 """A Pydantic AI agent with `SagaDurability`, whose real OpenAI client talks to the local provider."""
 
 import asyncio
+import gc
 import json
 import subprocess
 import sys
 import threading
+import weakref
 from datetime import timedelta
 
 import pytest
@@ -227,6 +229,23 @@ def test_concurrent_runs_of_one_agent_keep_their_own_answers(provider, make_agen
     outputs = replayed(body).result()
     assert [output.split()[2] for output in outputs] == ["slow", "fast", "fast"]
     assert (len(provider.requests), len(effects())) == (6, 3)
+
+
+def test_each_run_of_an_agent_may_bring_its_own_model(provider, make_agent, make_model, replayed):
+    provider.script, agent, given = lambda request: request.model, make_agent(), []
+
+    async def ask(name):
+        given.append(weakref.ref(model := make_model(name)))
+        return (await agent.run("Hi", model=model)).output
+
+    async def body(ctx):
+        with agent.override(model=ScriptlessModel(custom_output_text="test")):
+            first = (await agent.run("Hi")).output
+        return [first, *await asyncio.gather(ask("ana"), ask("bo")), await ask("cy")]
+
+    assert (replayed(body).result(0), len(provider.requests)) == (["test", "ana", "bo", "cy"], 3)
+    gc.collect()
+    assert [each() for each in given[-3:]] == [None] * 3
 
 
 def test_messages_and_usage_are_the_same_in_a_replay(provider, make_agent, replayed):
@@ -584,9 +603,9 @@ def test_only_an_error_that_can_pass_is_retried(provider, make_agent, replayed, 
 
 def test_a_fallback_model_comes_before_a_pause(provider, make_agent, make_model, replayed):
     provider.script = lambda request: "Spare." if request.model == "spare" else rate_limited(10 * HOUR)
-    spare = make_model("spare")
-    fallback = ModelFallback(spare, fallback_on=ModelHTTPError)
-    run = replayed(asking(make_agent(capabilities=[fallback], durability={"models": {"spare": spare}})))
+    run = replayed(
+        asking(make_agent(capabilities=[ModelFallback(make_model("spare"), fallback_on=ModelHTTPError)]))
+    )
     assert (run.result(0), len(provider.requests)) == ("Spare.", 2)
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -40,6 +40,7 @@ class AgentRun:
         # The name of the model's latest recorded call, and the step and the attempt that it answered.
         self._last_model_call: str | None = None
         self._last_request = -1, 0
+        self.held_models = ExitStack()
         self._engine_error: Exception | None = None
         self._in_progress: set[asyncio.Future[None]] = set()
         # The name under which to note that the model's latest answer is unusable, while no call follows it.

@@ -30,6 +30,7 @@ from pydantic_ai.capabilities import (
     AbstractCapability,
     CapabilityOrdering,
     HandleDeferredToolCalls,
+    WrapModelRequestHandler,
     WrapRunHandler,
 )
 from pydantic_ai.durable_exec import (
@@ -39,7 +40,8 @@ from pydantic_ai.durable_exec import (
     conversation_id_from_run_id,
     replay_scope,
 )
-from pydantic_ai.models import Model
+from pydantic_ai.models import Model, ModelRequestContext
+from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.tools import AgentDepsT
 
 from orchestrator.durations import Duration, timeout_or_none
@@ -49,6 +51,7 @@ from orchestrator.integrations.pydantic_ai.agent_runs import DEFAULT_STREAM, Age
 from orchestrator.integrations.pydantic_ai.backend import RecordingBackend
 from orchestrator.integrations.pydantic_ai.external_events import SignalWaiter
 from orchestrator.integrations.pydantic_ai.model_errors import as_retry_after, cannot_succeed
+from orchestrator.integrations.pydantic_ai.model_slots import ModelSlots
 from orchestrator.limits import check_name, check_names
 from orchestrator.rules.seeds_and_hashes import digest
 from orchestrator.worker.context.context import AttemptContext
@@ -101,6 +104,7 @@ class SagaDurability(BaseDurabilityCapability[AgentDepsT]):
         self._approvers = None if approvers is None else check_names(approvers, "An approver")
         self._timeout_s = timeout_or_none(approval_timeout)
         self._users_handler = event_stream_handler
+        self._model_slots = ModelSlots(self.register_model)
 
     def for_agent(self, agent: AbstractAgent[AgentDepsT, Any]) -> AbstractCapability[AgentDepsT]:
         own = copy(self)
@@ -136,7 +140,8 @@ class SagaDurability(BaseDurabilityCapability[AgentDepsT]):
         if (run := self._agent_run(ctx)) is None:
             return await handler()
         try:
-            with replay_scope():
+            with run.held_models, replay_scope():
+                self._hold(ctx, ctx.model)
                 result = await super().wrap_run(ctx, handler=handler)
         finally:
             _agent_runs_of(run.ctx).pop((self.name, ctx.run_id), None)
@@ -155,6 +160,37 @@ class SagaDurability(BaseDurabilityCapability[AgentDepsT]):
             elif isinstance(error, UnexpectedModelBehavior):
                 await run.reject_last_answer(error)
         raise error
+
+    # Models
+
+    async def wrap_model_request(
+        self,
+        ctx: RunContext[AgentDepsT],
+        *,
+        request_context: ModelRequestContext,
+        handler: WrapModelRequestHandler,
+    ) -> ModelResponse:
+        self._hold(ctx, request_context.model)
+        return await super().wrap_model_request(ctx, request_context=request_context, handler=handler)
+
+    async def before_model_request(
+        self, ctx: RunContext[AgentDepsT], request_context: ModelRequestContext
+    ) -> ModelRequestContext:
+        self._hold(ctx, _innermost(request_context.model))
+        return await super().before_model_request(ctx, request_context)
+
+    async def prepare_model_request(
+        self, ctx: RunContext[AgentDepsT], request_context: ModelRequestContext
+    ) -> ModelRequestContext:
+        self._hold(ctx, _innermost(request_context.model))
+        return await super().prepare_model_request(ctx, request_context)
+
+    def _hold(self, ctx: RunContext[AgentDepsT], model: object) -> None:
+        """Registers a model that the agent run or one of its hooks has chosen, until that agent run ends."""
+        if not isinstance(model, Model) or self.agent is None or model is self.agent.model:
+            return
+        if (run := self._agent_run(ctx)) is not None:
+            run.held_models.enter_context(self._model_slots.holding(model))
 
     # Waits
 
@@ -234,6 +270,13 @@ class SagaDurability(BaseDurabilityCapability[AgentDepsT]):
         if (key := (self.name, run_context.run_id)) not in runs:
             runs[key] = AgentRun(ctx, self.name, run_context.prompt, self._stream)
         return runs[key]
+
+
+def _innermost(model: Model) -> Model:
+    """Returns the model inside any wrappers, such as the one that records its requests."""
+    while isinstance(model, WrapperModel):
+        model = model.wrapped
+    return model
 
 
 def _agent_runs_of(ctx: AttemptContext) -> dict[tuple[str, str | None], AgentRun]:
