@@ -14,7 +14,9 @@ from typing import Any, NamedTuple
 
 from orchestrator.app import claim
 from orchestrator.app.authorization import Access
-from orchestrator.app.claim import Claim, ClaimRecord, ClaimReporter
+from orchestrator.app.claim import Claim, ClaimReporter
+from orchestrator.app.claim_fields import ClaimAnswer
+from orchestrator.app.claim_transactions import ClaimRecord
 from orchestrator.app.event_feed import RECHECK_S, LogWatcher
 from orchestrator.app.runtime import Runtime
 from orchestrator.clock import steady
@@ -52,6 +54,9 @@ class Task:
     input: Any
     item: Any
     results: dict[str, Any]
+    earlier_results: dict[str, Any]
+    checkpoints: dict[str, Any]
+    answers: list[ClaimAnswer]
     attempt: int
     fence: int
     idempotency_key: str

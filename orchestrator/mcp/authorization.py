@@ -10,9 +10,12 @@ from typing import Any, NamedTuple, TypeVar, TypeVarTuple
 
 from mcp.server.mcpserver import Context
 
+from orchestrator.app import claim_access
 from orchestrator.app.authorization import Access
 from orchestrator.app.claim_waiters import Reauthorize
 from orchestrator.app.server_resources import Service
+from orchestrator.coordination.decisions.api import Decisions
+from orchestrator.coordination.markers.api import Markers
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
@@ -57,6 +60,17 @@ class CallerResolver:
     def acting_name(self, ctx: Context, requested: str | None) -> str:
         """Returns the name under which the MCP tool's caller takes part in a vote or an auction."""
         return self.access(ctx).caller.acting_name(self._or_local_name(ctx, requested))
+
+    def decisions(self, ctx: Context, claim_id: str | None) -> Decisions:
+        """Returns the object with which the caller opens a decision, for a claimed task if it names one."""
+        return claim_access.decisions(self._service, self.access(ctx), claim_id)
+
+    def markers_and_agent(
+        self, ctx: Context, claim_id: str | None, requested: str | None
+    ) -> tuple[Markers, str]:
+        """Returns the object with which the caller claims or releases a marker, and the name to use."""
+        name = self._or_local_name(ctx, requested) if claim_id is None else requested
+        return claim_access.markers_and_agent(self._service, self.access(ctx), claim_id, name)
 
     async def long_poll(
         self, ctx: Context, wait: Callable[[*Arguments], Awaitable[T]], *arguments: *Arguments

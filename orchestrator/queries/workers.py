@@ -10,6 +10,7 @@ from typing import Literal, cast
 
 from orchestrator.durations import to_datetime
 from orchestrator.events.types import WorkerKind
+from orchestrator.limits import check_name, check_names
 from orchestrator.queries import queues
 from orchestrator.rules.lanes import CodeRef, Lane, read_lane, shorten
 from orchestrator.store import heartbeats
@@ -70,6 +71,49 @@ def workers(connection: Connection) -> list[WorkerStatus]:
     ]
 
 
+@dataclass(frozen=True, slots=True)
+class Peer:
+    """A `Peer` is a worker or an external agent that is alive and takes tasks.
+
+    `queues` is None for a worker that serves every queue. `running` counts the tasks that it holds.
+    """
+
+    name: str
+    kind: WorkerKind
+    tags: list[str]
+    queues: list[str] | None
+    running: int
+    concurrency: int
+    seen_at: datetime
+
+
+def peers(connection: Connection, tags: str | Iterable[str], queue: str | None) -> list[Peer]:
+    """Returns the live peers that have all these tags, and serve `queue` if that is given, sorted by name."""
+    wanted, directory = set(check_names(tags, "A tag")), WorkerDirectory(connection)
+    found = (
+        Peer(
+            name=heartbeat.name,
+            kind=heartbeat.kind,
+            tags=json.loads(heartbeat.tags),
+            queues=json.loads(heartbeat.queues),
+            running=directory.running_counts[heartbeat.name],
+            concurrency=heartbeat.concurrency,
+            seen_at=to_datetime(heartbeat.seen_us),
+        )
+        for heartbeat in sorted(directory.working(), key=lambda each: each.name)
+        if heartbeat.kind != "guest"
+    )
+    return serving([each for each in found if wanted.issubset(each.tags)], queue)
+
+
+def serving(found: list[Peer], queue: str | None) -> list[Peer]:
+    """Returns those of these peers that serve a queue, or all of them if `queue` is None."""
+    if queue is None:
+        return found
+    name = check_name(queue, "The queue's name")
+    return [each for each in found if each.queues is None or name in each.queues]
+
+
 def can_run(heartbeat: Heartbeat, lane: Lane) -> bool:
     """Returns whether the worker with this heartbeat has the code, queue and tags for a group of tasks."""
     served, tags, codes = _parse_capabilities(heartbeat.queues, heartbeat.tags, heartbeat.codes)
@@ -125,13 +169,13 @@ class WorkerDirectory:
             counts[owner] += count
         return counts
 
+    def working(self) -> list[Heartbeat]:
+        """Returns the heartbeats of the workers that are alive and take tasks."""
+        return [heartbeat for heartbeat in self._present.values() if heartbeat.is_working]
+
     def able_to_run(self, lane: Lane) -> list[Heartbeat]:
         """Returns the live workers that can run the tasks of one lane (one part of a queue)."""
-        return [
-            heartbeat
-            for heartbeat in self._present.values()
-            if heartbeat.is_working and can_run(heartbeat, lane)
-        ]
+        return [heartbeat for heartbeat in self.working() if can_run(heartbeat, lane)]
 
     def describe_blocked_loops(self, beats: Iterable[Heartbeat] | None = None) -> list[str]:
         """Returns a sentence for each worker whose event loop is blocked.

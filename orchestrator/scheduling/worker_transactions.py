@@ -23,12 +23,13 @@ from orchestrator.events.decoding import Unreadable
 from orchestrator.events.types import Failure
 from orchestrator.queries import ready_tasks
 from orchestrator.queries.ready_tasks import LaneFilter
+from orchestrator.rules.budgets import Spend
 from orchestrator.rules.claims import CompleteTask, DeferTask, ExpireClaim, MoveTimeout
 from orchestrator.rules.failures import FailTask
 from orchestrator.rules.handler_registry import Command
 from orchestrator.rules.state import RunState, TaskState
 from orchestrator.rules.state_machine import TaskReport
-from orchestrator.rules.tasks import holds_claim, is_within_timeout, lease_lost, must_stop
+from orchestrator.rules.tasks import LOST_CLAIM_ENDS, holds_claim, is_within_timeout, lease_lost, must_stop
 from orchestrator.rules.waits import BeginWait
 from orchestrator.scheduling import claim, exchanges, worker_liveness
 from orchestrator.scheduling.claim import Claimant, ClaimedTask
@@ -155,6 +156,9 @@ def _record_reports(
         # After a restore or a failover, or once the run has continued as new, it may lack the task.
         if not (report.task in stream.state.tasks if stream else transaction.is_busy(claimed.stream)):
             if type(report) is Exchange:
+                for spend in report.commands if stream and stream.state.continued_version else ():
+                    if type(spend) is Spend:
+                        _execute(transaction, stream, spend, actor)  # type: ignore[arg-type]
                 result.replies.append((claimed, report, None))
             elif stream and stream.state.continued_version and type(report) is CompleteTask:
                 _warn_of_forgotten_result(claimed)
@@ -466,6 +470,6 @@ def report_for_agent(
     if isinstance(command, CompleteTask):
         _check_expected_facts(transaction, stream, command)
     transaction.execute(stream, command, actor)
-    is_late = state.ended_claims[command.fence] in ("late", "ended_late")
+    is_late = state.ended_claims[command.fence] in LOST_CLAIM_ENDS
     error = lease_lost(state, state.tasks[command.task], command.fence) if is_late else None
     return state, state.version > version_before, error

@@ -14,7 +14,7 @@ OPEN |= {f"{method} /api/v1/stream-links/{{secret}}" for method in ("GET", "OPTI
 # Written out here, so that a route cannot change its scope unnoticed. Any other GET is for `read` alone.
 ALSO_FOR_WORK = (
     r"GET (/openapi.json|/api/v1/(runs/\{id\}(/result|/brief|/published.*|/streams/.*)?|"
-    r"entities/\{entity\}/\{key\}|(fact|marker|decision|artifact).*))"
+    r"entities/\{entity\}/\{key\}|(fact|marker|decision|artifact).*|peers))"
 )
 FOR_WORK = r"POST /api/v1/(claims.*|markers.*|decisions/\{id\}/(ballots|proposals|bids|decline))"
 FOR_BOTH = r"(POST|PUT) /api/v1/(runs|run-batches|tasks|entities.*|fact.*|votes|consensuses|auctions)"

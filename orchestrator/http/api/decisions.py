@@ -2,13 +2,14 @@
 
 from typing import Any
 
+from pydantic import Field
 from starlette.concurrency import run_in_threadpool
 from starlette.responses import Response
 
-from orchestrator.app import server_operations
+from orchestrator.app import claim_access, server_operations
 from orchestrator.app.fail_fast_collections import FailFastDict, FailFastList
 from orchestrator.clock import steady
-from orchestrator.coordination.decisions.api import Decision
+from orchestrator.coordination.decisions.api import Decision, Decisions
 from orchestrator.coordination.decisions.state import Phase
 from orchestrator.coordination.decisions.status import DecisionStatus, Remark
 from orchestrator.events.decisions import DecisionKind, Offer
@@ -54,6 +55,11 @@ class _OpenDecisionBody(RequestBody):
     timeout: Duration
     authorities: FailFastList[str] = []
     subject: Any = None
+    claim_id: str | None = Field(None, description="The id of the caller's claim on the task that opens it.")
+
+    def settings(self, *duration_fields: str) -> dict[str, Any]:
+        """Returns the arguments with which to open the decision."""
+        return {name: each for name, each in self.keywords(*duration_fields).items() if name != "claim_id"}
 
 
 @schema_name("Vote")
@@ -78,7 +84,10 @@ class OpenConsensusBody(_OpenDecisionBody):
 
 @schema_name("Auction")
 class OpenAuctionBody(_OpenDecisionBody):
-    """This body opens an auction with sealed bids."""
+    """This body opens an auction with sealed bids.
+
+    With `claim_id`, the auction is withdrawn if that task is undone, unless `detach` is true.
+    """
 
     require: FailFastDict[Offer] | None = None
     score: FailFastDict[int | float] | None = None
@@ -88,6 +97,7 @@ class OpenAuctionBody(_OpenDecisionBody):
     task: str | None = None
     queue: str = "default"
     accept_within: Duration = 30
+    detach: bool = False
 
 
 @schema_name("Cast")
@@ -150,7 +160,7 @@ def open_vote(call: Call, body: OpenVoteBody) -> Response:
 
     Repeating the request with the same id and settings returns the same vote. Other settings return 409.
     """
-    return _status_response(call, call.app.decisions.vote(**body.keywords("timeout")), 201)
+    return _status_response(call, _opener(call, body).vote(**body.settings("timeout")), 201)
 
 
 @routes("POST /consensuses", WORK_OR_OPERATE, unrestricted_only, DecisionStatus, 201)
@@ -159,14 +169,14 @@ def open_consensus(call: Call, body: OpenConsensusBody) -> Response:
 
     Repeating the request with the same id and settings returns the same consensus.
     """
-    return _status_response(call, call.app.decisions.consensus(**body.keywords("timeout")), 201)
+    return _status_response(call, _opener(call, body).consensus(**body.settings("timeout")), 201)
 
 
 @routes("POST /auctions", WORK_OR_OPERATE, unrestricted_only, DecisionStatus, 201)
 def open_auction(call: Call, body: OpenAuctionBody) -> Response:
     """Opens an auction. Repeating the request with the same id and settings returns the same auction."""
     return _status_response(
-        call, call.app.decisions.auction(**body.keywords("timeout", "accept_within")), 201
+        call, _opener(call, body).auction(**body.settings("timeout", "accept_within")), 201
     )
 
 
@@ -256,6 +266,10 @@ def override(call: Call, id: PathName, body: OverrideBody, expected: ExpectedVer
         call.caller.acting_name(body.by), body.choice, reason=body.reason, expected_version=expected
     )
     return _status_response(call, decision)
+
+
+def _opener(call: CallContext, body: _OpenDecisionBody) -> Decisions:
+    return claim_access.decisions(call.service, call.access, body.claim_id)
 
 
 def _status_response(call: CallContext, decision: Decision, status: int = 200) -> Response:

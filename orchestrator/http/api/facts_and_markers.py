@@ -6,7 +6,7 @@ from fastapi import Header, Query
 from starlette.concurrency import run_in_threadpool
 from starlette.responses import Response
 
-from orchestrator.app import server_operations
+from orchestrator.app import claim_access, server_operations
 from orchestrator.app.fail_fast_collections import FailFastDict
 from orchestrator.coordination.markers.queries import Marker
 from orchestrator.errors import Conflict
@@ -64,16 +64,25 @@ class MarkerAgentBody(RequestBody):
 
     `agent` is the access token's name by default. It may also be one of the token's aliases (`acts_as`), or
     the token's name followed by a slash and a suffix.
+
+    `claim_id` is the id of the caller's claim on a task. `agent` is then by default the task's idempotency
+    key, which stays the same when another agent continues the task.
     """
 
     agent: str | None = None
+    claim_id: str | None = None
 
 
 @schema_name("TimedStake")
 class MarkerClaimBody(MarkerAgentBody):
-    """This body claims a marker (a key that agents compete for) for `agent`, until `ttl` has passed."""
+    """This body claims a marker (a key that agents compete for) for `agent`, until `ttl` has passed.
+
+    With `claim_id`, the marker also stays claimed until that task ends, and is released if the task is
+    undone, unless `detach` is true.
+    """
 
     ttl: Duration = 30
+    detach: bool = False
 
 
 @routes("GET /facts", READ_OR_WORK, unrestricted_only, list[Fact])
@@ -179,18 +188,17 @@ def claim_marker(call: Call, key: PathName, body: MarkerClaimBody) -> Response:
 
     Several agents can claim the same marker. The response's `winner` says which of them has won.
     """
+    markers, agent = claim_access.markers_and_agent(call.service, call.access, body.claim_id, body.agent)
     return _marker_response(
-        call,
-        call.app.markers.claim(
-            key, call.caller.marker_agent_name(body.agent), ttl=to_seconds(body.ttl, "ttl")
-        ),
+        call, markers.claim(key, agent, ttl=to_seconds(body.ttl, "ttl"), detach=body.detach)
     )
 
 
 @routes("POST /markers/{key}/release", WORK, unrestricted_only, Marker)
 def release_marker(call: Call, key: PathName, body: MarkerAgentBody) -> Response:
     """Withdraws an agent's claim on a marker (a key that agents compete for)."""
-    return _marker_response(call, call.app.markers.release(key, call.caller.marker_agent_name(body.agent)))
+    markers, agent = claim_access.markers_and_agent(call.service, call.access, body.claim_id, body.agent)
+    return _marker_response(call, markers.release(key, agent))
 
 
 def _marker_response(call: CallContext, marker: Marker) -> Response:
