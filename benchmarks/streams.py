@@ -84,8 +84,10 @@ async def _in_python(run: Run) -> AsyncIterator[str]:
 
 async def _over_http(server: Served, run: Run) -> AsyncIterator[str]:
     reader, writer = await asyncio.open_connection("127.0.0.1", server.port)
-    writer.write(f"GET {await run.astream_link()} HTTP/1.0\r\nHost: 127.0.0.1\r\n\r\n".encode())
+    headers = "Host: 127.0.0.1\r\nAccept: text/event-stream"
+    writer.write(f"GET {await run.astream_link()} HTTP/1.0\r\n{headers}\r\n\r\n".encode())
     async for line in reader:
-        if line.startswith(b"data:") and "value" in (data := json.loads(line[5:])):
-            yield data["value"]
+        if line.startswith(b"data:"):
+            for value in json.loads(line[5:])["chunks"]:
+                yield value
     writer.close()

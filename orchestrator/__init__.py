@@ -27,7 +27,8 @@ from orchestrator.errors import (
 if TYPE_CHECKING:
     from orchestrator.app.access_tokens import Tokens, TokenStatus
     from orchestrator.app.background_worker import BackgroundWorker
-    from orchestrator.app.claim import Claim
+    from orchestrator.app.claim import Claim, ClaimStream
+    from orchestrator.app.claim_fields import ClaimAnswer
     from orchestrator.app.entities import EntityHandle
     from orchestrator.app.escalations import Escalation, Resolutions
     from orchestrator.app.orchestrator import Orchestrator
@@ -58,7 +59,7 @@ if TYPE_CHECKING:
     from orchestrator.queries.queues import QueueStatus
     from orchestrator.queries.run_status import ErrorInfo, RunStatus, StepStatus
     from orchestrator.queries.view_status import ViewStatus
-    from orchestrator.queries.workers import WorkerStatus
+    from orchestrator.queries.workers import Peer, WorkerStatus
     from orchestrator.saga.called_step import Call, CalledStep, step
     from orchestrator.saga.circuit_breaker import Breaker
     from orchestrator.saga.debounce import Debounce
@@ -100,6 +101,8 @@ _MODULE_OF = {
     "Child": "worker.context.protocol",
     "Chunk": "queries.chunks",
     "Claim": "app.claim",
+    "ClaimAnswer": "app.claim_fields",
+    "ClaimStream": "app.claim",
     "Compaction": "maintenance.compact",
     "Context": "worker.context.protocol",
     "Debounce": "saga.debounce",
@@ -126,6 +129,7 @@ _MODULE_OF = {
     "Markers": "coordination.markers.api",
     "Moment": "history.past_system_state",
     "Orchestrator": "app.orchestrator",
+    "Peer": "queries.workers",
     "Question": "app.questions",
     "Queue": "saga.queue",
     "QueueStatus": "queries.queues",
@@ -176,6 +180,8 @@ __all__ = [
     "Child",
     "Chunk",
     "Claim",
+    "ClaimAnswer",
+    "ClaimStream",
     "Compaction",
     "Conflict",
     "Context",
@@ -209,6 +215,7 @@ __all__ = [
     "NotFound",
     "Orchestrator",
     "OrchestratorError",
+    "Peer",
     "Permanent",
     "Question",
     "Queue",

@@ -66,7 +66,7 @@ from orchestrator.queries.questions import parse_id as parse_question_id
 from orchestrator.queries.queues import QueueStatus
 from orchestrator.queries.run_status import RunStatus
 from orchestrator.queries.view_status import ViewStatus
-from orchestrator.queries.workers import WorkerStatus
+from orchestrator.queries.workers import Peer, WorkerStatus
 from orchestrator.saga.codec import encode_untyped
 from orchestrator.saga.debounce import Debounce
 from orchestrator.saga.entity import Entity, S, check_entity_key, check_entity_name
@@ -504,6 +504,10 @@ class Orchestrator:
         """Returns the workers and external agents that were alive within about the last hour."""
         return self._runtime.read(lambda connection, _: workers.workers(connection))
 
+    def peers(self, tag: str | Iterable[str] = (), *, queue: str | None = None) -> list[Peer]:
+        """Returns the live workers and external agents that have these tags, and that serve `queue`."""
+        return self._runtime.read(lambda connection, _: workers.peers(connection, tag, queue))
+
     def breakers(self) -> list[BreakerStatus]:
         """Returns the circuit breakers that have ever counted a failure."""
         return self._runtime.read(lambda connection, _: non_run_streams.breakers(connection))
@@ -540,6 +544,7 @@ class Orchestrator:
         return Tokens(self._runtime)
 
     aqueues = awaitable(queues)
+    apeers = awaitable(peers)
     aworkers = awaitable(workers)
     abreakers = awaitable(breakers)
     apause = awaitable(pause)

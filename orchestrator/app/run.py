@@ -270,7 +270,10 @@ class Run(Generic[Out]):
         return replay.status_at(self._runtime.log_reader, self._stream, point(at))
 
     def frames(self, after: int | datetime | None = None, until: int | datetime | None = None) -> list[Frame]:
-        """Returns each of the run's events between two versions or times, with what the event changed."""
+        """Returns each of the run's events between two versions or times, with what the event changed.
+
+        Of consecutive events that write chunks, only the first is included.
+        """
         return list(self._frames(after, until))
 
     def _frames(self, after: int | datetime | None, until: int | datetime | None) -> Iterator[Frame]:

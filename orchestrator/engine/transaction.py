@@ -42,6 +42,7 @@ from orchestrator.events.types import (
     TaskEnqueued,
     TaskStolen,
     ValuePublished,
+    WaitEnded,
 )
 from orchestrator.limits import MAX_NAME_CHARS
 from orchestrator.observability import tracing
@@ -52,7 +53,7 @@ from orchestrator.rules.claims import AssignTask, ClaimTask
 from orchestrator.rules.graph import Graph
 from orchestrator.rules.handler_registry import Command
 from orchestrator.rules.owned_resources import affected_owners
-from orchestrator.rules.state import DEADLINE_TASK, RunState, TaskState
+from orchestrator.rules.state import DEADLINE_TASK, RunState, TaskState, WaitState
 from orchestrator.rules.state_machine import decide, evolve, follow_up
 from orchestrator.rules.tasks import indexed_key_of, must_stop
 from orchestrator.rules.waits import WakeTask
@@ -156,6 +157,7 @@ class Transaction:
         self._new_runs: list[Stream] = []
         self._first_positions: Callable[[], dict[str, int]] = dict
         self._ended_runs: list[RunState] = []
+        self._ended_questions: list[tuple[RunState, WaitState, WaitEnded, int]] = []
         self._recorded_plans: set[str] = set()
         self._unflushed: list[NewRecord] = []
         # The tasks whose auctions or marker claims may have to end.
@@ -356,7 +358,9 @@ class Transaction:
             cache.claim_outcomes = self.claim_outcomes
         if self.has_declared:
             cache.pending_declarations = None
-        if self._ended_runs and (spans := tracing.spans()):
+        if (self._ended_runs or self._ended_questions) and (spans := tracing.spans()):
+            for question in self._ended_questions:
+                spans.question(*question)
             for state in self._ended_runs:
                 spans.ended(state)
 
@@ -468,6 +472,8 @@ class Transaction:
         stream.hash = record.hash
         stream.size_bytes += len(record.data) + BYTES_PER_EVENT
         was_undoing = state.stop_us is not None
+        if type(event) is WaitEnded and (wait := state.tasks[event.task].wait) and wait.question:
+            self._ended_questions.append((state, wait, event, now_us))
         evolve(state, event, now_us)
         if kind is ChunksWritten or kind is ChunksRetracted:
             # These change no row.

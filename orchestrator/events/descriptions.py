@@ -264,7 +264,7 @@ def _describe_run_event(event: Payload, details: EventDetails) -> Description | 
         case types.RunReopened():
             return "the run was reopened, since there was more to undo"
         case types.DescendantSpent():
-            return f"its descendant, run {event.run!r}, spent {list_amounts(event.amounts)}"
+            return f"run {event.run!r} of its tree spent {list_amounts(event.amounts)}"
         case types.DecisionEscalationReported():
             return Description(f"decision {event.decision!r} had escalated to an operator", event.why)
         case snapshots.RunSnapshot():

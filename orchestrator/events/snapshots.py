@@ -119,7 +119,7 @@ class RunSnapshot(Payload):
 
     If the run's input or labels have changed since its first event, `input` is a list of the one latest
     input, and `labels` has all the labels. `published` has the run's published values, by name. `spent` is
-    what the run and its descendants have spent.
+    what the run and its descendants have spent, and `reported_decisions` is as in `RunContinued`.
     """
 
     through: int
@@ -152,6 +152,7 @@ class RunSnapshot(Payload):
     labels: dict[str, str] | None = None
     published: dict[str, Any] = {}
     spent: Amounts = {}
+    reported_decisions: list[tuple[str, int]] = []
 
 
 class ArchiveWritten(Payload):

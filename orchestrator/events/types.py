@@ -226,6 +226,7 @@ class RunContinued(Payload):
 
     `fences` and `tasks` are the highest fencing token and task number so far. The run times out at
     `deadline_us`, in microseconds since 1970 UTC. `spent` is what the run and its descendants have spent.
+    `reported_decisions` has the id and the escalation of the latest decisions that its hook was called for.
 
     If the event `stands_alone`, it repeats all that the run keeps, so that a worker need not read the earlier
     events. `signal_ids` then has the name, id and payload's hash of the latest signals that had an id, and
@@ -242,6 +243,7 @@ class RunContinued(Payload):
     signal_ids: list[tuple[str, str, str]] = []
     published: list[str] = []
     spent: Amounts = {}
+    reported_decisions: list[tuple[str, int]] = []
 
 
 class SignalKept(Payload):
@@ -280,7 +282,10 @@ class RunReopened(Payload):
 
 
 class DescendantSpent(Payload):
-    """The descendant `run` spent these `amounts`, which count towards this run's sums too."""
+    """The descendant `run` spent these `amounts`, which count towards this run's sums too.
+
+    `run` is this run itself if a task spent them after the run had continued as new and forgotten that task.
+    """
 
     run: str
     amounts: Amounts

@@ -19,7 +19,7 @@ def spend(transaction: Transaction, stream_id: str, command: Spend, actor: str) 
     That is returned and not raised, so that the spending is committed.
     """
     stream = transaction.get(stream_id)
-    if (earlier := budgets.recorded(stream.state.tasks[command.task], command)) is not None:
+    if (earlier := budgets.recorded(stream.state.tasks.get(command.task), command)) is not None:
         return earlier.overrun
     # The root's sums have the names of the whole tree.
     root = transaction.peek_or_load(stream.root) or stream
@@ -50,6 +50,6 @@ def exceeded(overrun: Overrun) -> BudgetExceeded:
 
 def _limiting_runs(transaction: Transaction, stream_id: str, task: int) -> list[RunState]:
     stream = transaction.get(stream_id)
-    if not (stream.state.has_budget and budgets.is_limited(stream.state.tasks[task])):
+    if not (stream.state.has_budget and budgets.is_limited(stream.state.tasks.get(task))):
         return []
     return [each.state for each in (stream, *transaction.ancestors(stream))]

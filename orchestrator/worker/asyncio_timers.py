@@ -12,10 +12,13 @@ from itertools import count, pairwise
 from types import CellType, CoroutineType, MethodType
 from typing import Any, NamedTuple
 
-from orchestrator.worker.task_activity import TrackedCoroutine, await_chain
+from orchestrator.worker.task_activity import CONNECTION_PACKAGES, TrackedCoroutine, await_chain
 
 # The name of the sleep that stands for a timer is this and a number. This is a stored format.
 TIMER_PREFIX = "asyncio timer "
+# The timers of these packages stay as they are, since how many they set depends on the speed of their I/O.
+# An integration adds its framework's package.
+PACKAGES_WITH_REAL_TIMERS = {"orchestrator", *CONNECTION_PACKAGES}
 
 
 class _Timer(NamedTuple):
@@ -23,7 +26,7 @@ class _Timer(NamedTuple):
 
     source: Any
     holder: "CoroutineType[Any, Any, Any]"
-    # The engine's own code has set it.
+    # The engine's own code has set it, or a library whose timers are not made durable.
     is_internal: bool
 
     @property
@@ -107,8 +110,9 @@ def _timers_of(coroutine: object) -> Iterator[_Timer]:
     is_internal = False
     for each in await_chain(coroutine):
         module = str(each.cr_frame.f_globals.get("__name__")) if each.cr_frame else ""
-        if module != "asyncio.tasks":
-            is_internal = module.startswith("orchestrator.")
+        package = module.partition(".")[0]
+        if module != "asyncio.tasks" and package != "anyio":
+            is_internal = package in PACKAGES_WITH_REAL_TIMERS
             if is_internal:
                 continue
         held = gc.get_referents(each)

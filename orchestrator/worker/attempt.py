@@ -601,6 +601,8 @@ class RunningAttempt:
 
     def _report(self, report: TaskReport) -> None:
         if "_calls" in vars(self.ctx) and (chunks := self.ctx._calls.suspension.chunks):
+            if type(report) is CompleteTask:
+                chunks.finish("")
             chunks.send(is_last=True)
         self._end_pass()
         self._services.deliver(self._claim, report)

@@ -12,6 +12,8 @@ from typing import Any
 
 # A coroutine that waits in one of these modules waits for another task, and not for the outside world.
 _SYNCHRONISATION_MODULES = "asyncio.locks", "asyncio.queues", "asyncio.taskgroups", "asyncio.tasks"
+# A task that one of these packages runs only serves a connection, for as long as that is open.
+CONNECTION_PACKAGES = "mcp", "fastmcp"
 # What `async for`, and an async context manager that is a generator, await.
 _GENERATOR_STEPS = "async_generator_asend", "async_generator_athrow"
 
@@ -40,6 +42,10 @@ class TaskActivity:
         own = asyncio.current_task()
         while tasks := [one for one in self.begun.values() if one and one is not own and one.cancelling()]:
             await asyncio.wait(tasks)
+
+    def count_outside(self) -> int:
+        """Returns how many of the tasks `awaits_outside` is true of."""
+        return sum(coroutine.awaits_outside() for coroutine in list(self.unexplained))
 
     def awaits_outside(self) -> bool:
         """Returns whether any task waits for something like a socket, a thread or an asyncio timer."""
@@ -80,7 +86,10 @@ class TrackedCoroutine(Coroutine[Any, Any, Any]):
         # A task, or the future of `asyncio.gather`, is of a subclass.
         if self._awaited is not None and type(self._awaited) is not asyncio.Future:
             return False
-        innermost = next(reversed(await_chain(self)), None)
+        chain = await_chain(self)
+        if _is_shield(self._awaited) or _serves_connection(chain):
+            return False
+        innermost = next(reversed(chain), None)
         if innermost is None or innermost.cr_code is asyncio.sleep.__code__ or innermost.cr_frame is None:
             return True
         return innermost.cr_frame.f_globals.get("__name__") not in _SYNCHRONISATION_MODULES
@@ -106,6 +115,18 @@ class TrackedCoroutine(Coroutine[Any, Any, Any]):
         else:
             activity.unexplained[self] = None
         return awaited
+
+
+def _is_shield(future: object) -> bool:
+    """Returns whether `asyncio.shield` has made a future, which then only waits for another one."""
+    callbacks = getattr(future, "_callbacks", None) or ()
+    return any(getattr(each, "__qualname__", "").startswith("shield.<locals>") for each, _ in callbacks)
+
+
+def _serves_connection(chain: "list[CoroutineType[Any, Any, Any]]") -> bool:
+    modules = (str(each.cr_frame.f_globals.get("__name__")) for each in chain if each.cr_frame)
+    packages = (module.partition(".")[0] for module in modules)
+    return next((each for each in packages if each != "anyio"), None) in CONNECTION_PACKAGES
 
 
 def await_chain(coroutine: object) -> "list[CoroutineType[Any, Any, Any]]":

@@ -7,7 +7,7 @@ passes repeat it. When no outcome is left to deliver, it sends the function's ne
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from heapq import heappop, heappush
@@ -39,6 +39,8 @@ _MAX_TURNS = 1_000
 # It waits less if the function may leave out all its remaining calls.
 _CATCH_UP_S = 10.0
 _OPTIONAL_CATCH_UP_S = 1.0
+# A new call stops waiting for the recorded ones once the other tasks have been idle for this many pauses.
+_IDLE_PAUSES = 50
 # While some task is busy outside the engine, other workers' results are fetched at intervals in this range.
 _POLL_INTERVALS_S = 0.01, 0.5
 
@@ -76,6 +78,8 @@ class AsyncOutcomes:
         self._first_new: tuple[Call, str] | None = None
         # How many `ctx` calls are running, as opposed to awaiting their outcomes.
         self._running = 0
+        # How many new calls wait for the recorded ones to be replayed.
+        self._catching_up = 0
         self._is_watching = self._is_closed = self._has_given_up = False
         self._timer: asyncio.TimerHandle | None = None
         self._stalled_at: float | None = None
@@ -137,6 +141,20 @@ class AsyncOutcomes:
             raise
         finally:
             self._waiters.pop(name, None)
+
+    async def catch_up(self, pauses: Iterator[float]) -> None:
+        """Pauses a new call while the other tasks replay theirs. It stops early if none of them can go on."""
+        idle_pauses, self._catching_up = 0, self._catching_up + 1
+        is_watched = isinstance(self._state.main_flow, asyncio.Task)
+        try:
+            for pause_s in pauses:
+                await asyncio.sleep(pause_s)
+                is_idle = not self._waiters and self._activity.count_outside() <= self._catching_up
+                idle_pauses = idle_pauses + 1 if is_idle and is_watched else 0
+                if idle_pauses >= _IDLE_PAUSES:
+                    return
+        finally:
+            self._catching_up -= 1
 
     async def close(self, *, has_returned: bool) -> None:
         """Ends the function's waits, and sends what it has left unsent if it has returned.
@@ -251,7 +269,11 @@ class AsyncOutcomes:
         self._stalled_at = self._stalled_at or steady()
         limit_s = _CATCH_UP_S if self._record.expected else _OPTIONAL_CATCH_UP_S
         self._has_given_up |= steady() - self._stalled_at > limit_s
-        if self._has_given_up or not (self._has_work_in_flight() or self._activity.awaits_outside()):
+        # Nothing watches the tasks of a loop that a sync function runs, so they may not be at rest.
+        is_unwatched = bool(self._record.expected) and not isinstance(self._state.main_flow, asyncio.Task)
+        if self._has_given_up or not (
+            is_unwatched or self._has_work_in_flight() or self._activity.awaits_outside()
+        ):
             return False
         self._set_timer(_POLL_INTERVALS_S[0])
         return True

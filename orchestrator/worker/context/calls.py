@@ -67,11 +67,12 @@ class StepCalls:
         self.require_pass_active(name)
         with validating():
             check_name(name, "The name of a checkpoint, child or wait")
-        self._note_name(name)
+        self.note_name(name)
         with self.record.open_call(name, kind) as call:
             yield call
 
-    def _note_name(self, name: str) -> None:
+    def note_name(self, name: str) -> None:
+        """Has the async method that is running return in its turn among the function's concurrent calls."""
         # A later pass skips what is inside a stored call.
         if (names := recorded_names.get()) is not None and self.record.current.outer is None:
             names.append(name)
@@ -89,7 +90,7 @@ class StepCalls:
         `ctx` call.
         """
         key = self.names.next_name(stem + self.names.handler_suffix())
-        self._note_name(key)
+        self.note_name(key)
         if key in self.record.answers:
             return load(self.record.answers[key].value)
         self.record.add_answer(key, store(value := get()))

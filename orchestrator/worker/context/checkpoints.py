@@ -104,6 +104,11 @@ class StepCheckpoints:
                 # The code that cancelled this task in the earlier pass is about to cancel it again.
                 await asyncio.sleep(error.after_s + 1)
             raise
+        except Exception:
+            # A replay raises the stored error at once, so the error must keep its place in the order too.
+            if self._is_in_side_task() and self._state.fatal_error is None:
+                await self._await_turn(name)
+            raise
         if self._is_in_side_task():
             await self._await_turn(name)
         return value
@@ -207,8 +212,8 @@ class StepCheckpoints:
             codec, call.is_required = _codec_for(name, fn, (), value_type), is_required
             if call.stored is not None:
                 return self._replay(name, call.stored, codec)
-            for pause_s in self._calls.catch_up_pauses(call):
-                await asyncio.sleep(pause_s)
+            if self._record.expected:
+                await self._async_outcomes().catch_up(self._calls.catch_up_pauses(call))
             self._calls.require_pass_active(name)
             self._record.check_new_call(call)
             await asyncio.to_thread(self._calls.require_not_cancelled)
@@ -248,6 +253,8 @@ class StepCheckpoints:
         )
 
     def _store(self, call: Call, command: StoreCheckpoint, codec: Codec) -> Any:
+        if chunks := self._calls.suspension.chunks:
+            chunks.finish(call.name)
         try:
             stored = self._store_with_usage(call, command) if call.usage else self._calls.store(call, command)
             return self._decode(call.name, stored.value, codec)

@@ -31,6 +31,8 @@ class ChunkBuffer:
         self._counts: dict[tuple[str, str], int] = {}
         # The chunks and the bytes that the pass has written to each stream.
         self._totals: dict[str, tuple[int, int]] = {}
+        # How many chunks earlier passes have left in those places.
+        self.earlier: dict[tuple[str, str], int] = {}
         self._is_due = False
         # How many times chunks have been handed to the worker, and how many of those are known to be stored.
         self.sent = self.confirmed = 0
@@ -65,6 +67,13 @@ class ChunkBuffer:
                 self._unsent = [one for one in self._unsent if (one.within, one.name) != (within, each)]
                 self._unsent.append(WriteChunks(0, 0, each, [], 0, within, is_last=True))
         self._send_soon()
+
+    def finish(self, within: str) -> None:
+        """Retracts what earlier passes wrote beyond this one, once its checkpoint or function returns."""
+        with self._lock:
+            for (place, name), earlier in self.earlier.items():
+                if place == within and (count := self._counts.get((within, name), 0)) < earlier:
+                    self._unsent.append(WriteChunks(0, 0, name, [], count, within, is_last=True))
 
     def send(self, *, is_last: bool = False) -> None:
         """Hands the chunks to the worker. It blocks only for the last ones, which precede a report."""

@@ -122,6 +122,12 @@ class AttemptContext:
             self._earlier_passes = CallRecord(state, reply_for(task, RecordSize()))
         if task.spendings:
             self._earlier_spendings = task.spendings.copy()
+        if task.chunks:
+            self._calls.suspension.chunk_buffer().earlier = {
+                (within, name): len(written.values)
+                for within, streams in task.chunks.items()
+                for name, written in streams.items()
+            }
 
     @LazyPart
     def _record(self) -> CallRecord:

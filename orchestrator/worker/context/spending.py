@@ -12,7 +12,6 @@ from orchestrator.rules.budgets import Spend
 from orchestrator.rules.seeds_and_hashes import digest
 from orchestrator.rules.state import RecordedSpending
 from orchestrator.scheduling import spending
-from orchestrator.scheduling.exchanges import Exchange
 from orchestrator.worker.context.call_record import Call
 from orchestrator.worker.context.calls import StepCalls
 from orchestrator.worker.context.control_flow_exceptions import validating
@@ -37,6 +36,7 @@ class StepSpending:
             calls.require_pass_active("spend")
         calls.require_no_transaction("spend")
         command = self._command(call, amounts, upfront=bool(upfront))
+        calls.note_name(f"spend {command.key}")
         if (earlier := self._earlier.get(command.key)) is not None:
             overrun = earlier.overrun
         else:
@@ -58,19 +58,20 @@ class StepSpending:
         return self._command(call, usage)
 
     def send_usage(self, call: Call) -> None:
-        """Has the worker spend the usage of a checkpoint that has failed, before the task's next report."""
-        claim = self._state.claim
-        self._state.services.deliver(claim, Exchange(claim.task.id, claim.fence, [self.usage_of(call)]))
+        """Has the worker spend the usage of a checkpoint that has failed, before the task's next commit."""
+        self._calls.suspension.send_now([self.usage_of(call)])
 
     def write(self, transaction: Transaction, command: Spend) -> Overrun | None:
         """Spends inside a transaction, and returns the budget that this exceeds, if any."""
-        return spending.spend(
-            transaction, self._state.claim.stream, command, self._state.services.worker_name
-        )
+        # A function that was waiting without a claim has got a new one since it made the command.
+        claim = self._state.claim
+        command.fence = claim.fence
+        return spending.spend(transaction, claim.stream, command, self._state.services.worker_name)
 
     def _command(self, call: Call, amounts: Amounts, *, upfront: bool = False) -> Spend:
         stem, claim = digest(call.name, amounts, upfront)[:12], self._state.claim
         with self._lock:
             self._repeats[stem] += 1
             key = f"{stem} {self._repeats[stem]}"
-        return Spend(claim.task.id, claim.fence, key, amounts, call.name, upfront)
+        is_replayed = self._state.is_workflow and call.outer is None
+        return Spend(claim.task.id, claim.fence, key, amounts, call.name, upfront, is_replayed=is_replayed)

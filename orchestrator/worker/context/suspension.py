@@ -79,8 +79,12 @@ class Suspension:
     def send(self) -> None:
         """Sends the queued commands, without waiting for their commit."""
         if commands := self._take_commands():
-            claim, self._is_unconfirmed = self._state.claim, True
-            self._state.services.deliver(claim, Exchange(claim.task.id, claim.fence, commands))
+            self.send_now(commands)
+
+    def send_now(self, commands: list[ExchangeCommand]) -> None:
+        """Sends these commands. `confirm` waits for their commit."""
+        claim, self._is_unconfirmed = self._state.claim, True
+        self._state.services.deliver(claim, Exchange(claim.task.id, claim.fence, commands))
 
     def confirm(self) -> None:
         """Blocks until the task has its claim, and all that the function has sent or seen is committed.
