@@ -51,7 +51,7 @@ def merged(before: Any, after: Any, current: Any, *, overwrites: bool) -> Any:
     if all(each is _ABSENT or type(each) is list for each in versions):
         return _merged_lists(*([] if each is _ABSENT else each for each in versions))
     if all(each is _ABSENT or (type(each) is dict and TAG not in each) for each in versions):
-        dicts = [{} if each is _ABSENT else each for each in versions]
+        dicts: list[dict[str, Any]] = [{} if each is _ABSENT else each for each in versions]
         values = {
             key: merged(*(each.get(key, _ABSENT) for each in dicts), overwrites=overwrites)
             for key in dicts[2] | dicts[1]
@@ -61,7 +61,7 @@ def merged(before: Any, after: Any, current: Any, *, overwrites: bool) -> Any:
 
 
 def without_repeats(output: Any, state: dict[str, Any]) -> Any:
-    """Shortens the lists and texts in a node's output that only extend those of the state that it was given."""
+    """Shortens the lists and texts in a node's output that only extend those in its input."""
     if type(output) is list:
         return [without_repeats(each, state) for each in output]
     if type(output) is not dict:

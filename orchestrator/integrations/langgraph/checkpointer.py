@@ -250,10 +250,8 @@ class SagaCheckpointer(ThreadSaver):
 
     def _cached_thread(self, thread_id: str) -> tuple[Thread, threading.Lock]:
         with self._lock:
-            found = self._cached[thread_id] = self._cached.pop(thread_id, None) or (
-                Thread(),
-                threading.Lock(),
-            )
+            found = self._cached.setdefault(thread_id, (Thread(), threading.Lock()))
+            self._cached.move_to_end(thread_id)
             if len(self._cached) > _CACHED_THREADS:
                 self._cached.popitem(last=False)
             return found

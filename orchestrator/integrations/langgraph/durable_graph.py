@@ -18,8 +18,8 @@ from orchestrator.durations import Duration, timeout_or_none
 from orchestrator.errors import DefinitionError, short_repr
 from orchestrator.integrations.langgraph.graph_copies import Graph, changed_copy
 from orchestrator.integrations.langgraph.models import ModelWatcher
-from orchestrator.integrations.langgraph.node_calls import NodeEntry, current_entry
-from orchestrator.integrations.langgraph.nodes import GraphRun, Invocation
+from orchestrator.integrations.langgraph.node_calls import Invocation, NodeEntry, current_entry
+from orchestrator.integrations.langgraph.nodes import GraphRun
 from orchestrator.integrations.langgraph.options import Options
 from orchestrator.integrations.langgraph.questions import Questions, Stop
 from orchestrator.integrations.langgraph.turns import Turn
@@ -33,6 +33,8 @@ from orchestrator.worker.context.control_flow_exceptions import misuse
 G = TypeVar("G", bound=Graph)
 
 _INTERRUPT = "__interrupt__"
+# Only an `@entrypoint` has this channel.
+_PREVIOUS = "__previous__"
 
 
 def durable(
@@ -53,12 +55,15 @@ def durable(
         raise DefinitionError(
             f"durable() takes a compiled graph or an agent, not {short_repr(graph)}.{advice}"
         )
-    if timeout is not None:
-        timeout_or_none(timeout)
+    if _PREVIOUS in graph.channels:
+        raise DefinitionError(
+            f"durable() cannot record the tasks of the @entrypoint {graph.name!r}. Declare that function as "
+            "a @workflow, and its tasks with @step."
+        )
     options = Options(
         None if stream is None else check_name(stream, "The stream's name", DefinitionError),
         None if approvers is None else tuple(check_names(approvers, "An approver", DefinitionError)),
-        timeout,
+        timeout_or_none(timeout),
     )
     changed = copy.copy(graph)
     changed.__class__ = _durable_class(getattr(graph, "_plain_class", type(graph)), options)
@@ -76,7 +81,7 @@ class _Durable(Graph):
 
     _options: Options
 
-    def stream(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Iterator[Any]:  # type: ignore[override]
+    def stream(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Iterator[Any]:
         if (ctx := running_context()) is None:
             yield from super().stream(input, config, **kwargs)
         elif (entry := current_entry()) is not None:
@@ -93,7 +98,7 @@ class _Durable(Graph):
                 rounds.resume(questions.ask(ctx) if questions else False)
             turn.save()
 
-    async def astream(  # type: ignore[override]
+    async def astream(
         self, input: Any, config: RunnableConfig | None = None, **kwargs: Any
     ) -> AsyncIterator[Any]:
         chunks: Any
@@ -177,13 +182,15 @@ class _Rounds:
         self.goes_on = True
         self._turn, self._input, self._config = turn, self.graph_run.input(input), turn.config
         self._watcher = ModelWatcher(ctx, options.stream)
-        # The run's record makes each node durable, so LangGraph needs a checkpoint only where it stops.
-        self._keywords = keywords | {"durability": "exit"}
+        self._keywords = keywords
         self._is_resumed = False
 
     def start(self, method: str) -> Any:
         config = merge_configs(self._config, {"callbacks": [self._watcher]})
-        return getattr(self.graph_run.graph, method)(self._input, config, **self._keywords)
+        # The run's record makes each node durable, so LangGraph needs a checkpoint only where it stops. But
+        # "exit" does not save the end of a subgraph, which would then ask its answered question again.
+        keywords = self._keywords | {"durability": "sync" if self._is_resumed else "exit"}
+        return getattr(self.graph_run.graph, method)(self._input, config, **keywords)
 
     def is_shown(self, chunk: Any) -> bool:
         """Returns False for a chunk that reports an interrupt, or repeats an update from before one."""

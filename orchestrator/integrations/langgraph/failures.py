@@ -18,7 +18,7 @@ _TIMEOUT_AND_CONFLICT = 408, 409
 
 
 def ends_attempt(error: BaseException) -> bool:
-    """Returns whether an error is meant for the engine, so that neither a model nor a retry policy gets it."""
+    """Returns whether an error is meant for the engine, and not for a model or a retry policy."""
     return isinstance(error, RetryAfter | BudgetExceeded | LeaseLost | StoreError)
 
 

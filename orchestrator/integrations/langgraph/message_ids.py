@@ -34,7 +34,7 @@ def message_keys(graph: Graph) -> set[str]:
 
 
 def with_message_ids(update: Any, keys: Container[str], seed: Any) -> Any:
-    """Returns a graph's input or a node's update, with an id made from `seed` on each message that lacks one."""
+    """Returns a graph's input or a node's update, with an id made from `seed` on each new message."""
     return _in_update(update, keys, (str(UUID(digest(seed, number), version=4)) for number in count()))
 
 

@@ -1,8 +1,8 @@
 """This module records the chat model calls of a durable graph, streams their text and spends their usage.
 
-LangChain asks its global cache before each request, and gives it the answer afterwards. So a checkpoint begins
-at the first of those moments, and stays open until the second, in a greenlet or in an asyncio task. A callback
-handler supplies what the cache is not told: which run a call belongs to, its tokens and its error.
+LangChain asks its global cache before each request, and gives it the answer afterwards. So a checkpoint
+begins at the first of those moments, and stays open until the second, in a greenlet or an asyncio task. A
+callback handler supplies what the cache is not told: which run a call belongs to, its tokens and its error.
 """
 
 import asyncio
@@ -25,9 +25,10 @@ from langchain_core.messages import BaseMessage
 from langchain_core.messages.utils import count_tokens_approximately
 from langchain_core.outputs import ChatGeneration, Generation, LLMResult
 from langgraph.constants import TAG_NOSTREAM
+from langgraph.errors import GraphInterrupt
 
 from orchestrator.integrations.langgraph import failures
-from orchestrator.integrations.langgraph.node_calls import ModelAnswer, aonce, current_entry, once
+from orchestrator.integrations.langgraph.node_calls import ModelAnswer, NodeTask, aonce, current_entry, once
 from orchestrator.integrations.langgraph.values import decode, encode
 from orchestrator.integrations.recording import (
     arecord,
@@ -165,8 +166,11 @@ class ModelCall:
         )
         if self._entry is None:
             return asked
-        names = (f"useless answer {digest(self._entry.task.key, asked, number)[:16]}" for number in count())
-        self._answer_name = next(name for name in names if name not in self.ctx._record.stored_calls)
+        for number in count():
+            self._answer_name = f"useless answer {digest(self._entry.task.key, asked, number)[:16]}"
+            if (mark := self.ctx._record.stored_calls.get(self._answer_name)) is None:
+                break
+            self.ctx._record.make_optional([self._answer_name, mark.value])
         return self._answer_name
 
     @contextmanager
@@ -217,21 +221,35 @@ class ModelCall:
 
 
 class ModelWatcher(BaseCallbackHandler):
-    """A `ModelWatcher` is the callback handler that follows the model calls of one invocation of a graph."""
+    """A `ModelWatcher` is the callback handler that follows the model calls of one invocation of a graph.
+
+    It also notes the nodes whose interrupts come from a graph that they have called.
+    """
 
     run_inline = raise_error = True
 
     def __init__(self, ctx: AttemptContext, stream: str | None) -> None:
         self._ctx, self._stream = ctx, stream
         self._calls: dict[UUID, ModelCall] = {}
+        # The running parts of the graphs that nodes have called, each with the calling node's task.
+        self._inside_nodes: dict[UUID, NodeTask] = {}
         with _installing:
             if not isinstance(cache := get_llm_cache(), _RecordingCache):
                 set_llm_cache(_RecordingCache(cache))
 
-    def on_chain_start(self, *args: Any, metadata: dict[str, Any] | None = None, **kwargs: Any) -> None:
+    def on_chain_start(
+        self, *args: Any, run_id: UUID, metadata: dict[str, Any] | None = None, **kwargs: Any
+    ) -> None:
         entry, namespace = current_entry(), (metadata or {}).get("langgraph_checkpoint_ns")
         if entry is not None and namespace not in (None, entry.namespace):
-            entry.has_subgraph = True
+            self._inside_nodes[run_id] = entry.task
+
+    def on_chain_end(self, outputs: Any, *, run_id: UUID, **kwargs: Any) -> None:
+        self._inside_nodes.pop(run_id, None)
+
+    def on_chain_error(self, error: BaseException, *, run_id: UUID, **kwargs: Any) -> None:
+        if (task := self._inside_nodes.pop(run_id, None)) and isinstance(error, GraphInterrupt):
+            task.has_stopped_in_subgraph = True
 
     def on_chat_model_start(
         self,
@@ -265,7 +283,7 @@ class ModelWatcher(BaseCallbackHandler):
 
 
 class _RecordingCache(BaseCache):
-    """This cache answers a durable graph from its run's record. All else goes to the cache that it replaced."""
+    """This cache answers a durable graph from its run's record, and passes all else to the earlier cache."""
 
     def __init__(self, replaced: BaseCache | None) -> None:
         self._replaced = replaced

@@ -4,25 +4,22 @@ After an `interrupt`, and for a retry policy, LangGraph runs a node again from i
 gets the results of the model calls, tools and steps that it has already made.
 """
 
+import asyncio
 import threading
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from langgraph.types import Interrupt
 
 from orchestrator.integrations.langgraph.failures import ends_attempt
+from orchestrator.integrations.langgraph.questions import Stop
 from orchestrator.integrations.recording import running_context
 from orchestrator.rules.seeds_and_hashes import digest
-
-if TYPE_CHECKING:
-    import asyncio
-
-    from orchestrator.integrations.langgraph.nodes import GraphRun
-    from orchestrator.integrations.langgraph.questions import Stop
+from orchestrator.worker.context.context import AttemptContext
 
 
 class ModelAnswer(NamedTuple):
@@ -45,12 +42,23 @@ class NodeTask:
     # How often the node has stopped at an interrupt, and how often it has failed since then.
     stops: int = 0
     failures: int = 0
+    has_stopped_in_subgraph: bool = False
     # All that it has asked, and the interrupts at which it stopped last.
-    asked: "list[Stop]" = field(default_factory=list)
+    asked: list[Stop] = field(default_factory=list)
     interrupts: tuple[Interrupt, ...] = ()
     # The results of its calls as JSON, and the keys of those that no interrupted entry has stored yet.
     results: dict[str, Any] = field(default_factory=dict)
     unstored: list[str] = field(default_factory=list)
+
+
+@dataclass(slots=True, eq=False)
+class Invocation:
+    """An `Invocation` holds what a graph and its subgraphs share while the graph is invoked, in one pass."""
+
+    ctx: AttemptContext
+    tasks: dict[str, NodeTask] = field(default_factory=dict)
+    # The interrupts that have no answer yet, by LangGraph's id, which differs from pass to pass.
+    stops: dict[str, Stop] = field(default_factory=dict)
 
 
 class NodeEntry:
@@ -59,10 +67,11 @@ class NodeEntry:
     With `is_repeat`, an earlier pass has made all its calls, and it only rebuilds the state of a subgraph.
     """
 
-    def __init__(self, graph_run: "GraphRun", task: NodeTask, namespace: str, *, is_repeat: bool) -> None:
-        self.invocation, self.stream = graph_run.invocation, graph_run.options.stream
+    def __init__(
+        self, invocation: Invocation, task: NodeTask, namespace: str, stream: str | None, *, is_repeat: bool
+    ) -> None:
+        self.invocation, self.stream = invocation, stream
         self.task, self.namespace, self.is_repeat = task, namespace, is_repeat
-        self.has_subgraph = False
         # An error that the node must end with, even if its code has caught it.
         self.failure: Exception | None = None
         # This is None unless the node's latest call was to a model.

@@ -10,7 +10,7 @@ Each entry of a node has one stored outcome, which is a dict with one of these k
 import asyncio
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, NoReturn
 
@@ -27,32 +27,30 @@ from orchestrator.integrations.langgraph import changes
 from orchestrator.integrations.langgraph.failures import blames_answer, ends_attempt, translating_model_errors
 from orchestrator.integrations.langgraph.graph_copies import Graph, changed_copy
 from orchestrator.integrations.langgraph.message_ids import message_keys, with_message_ids
-from orchestrator.integrations.langgraph.node_calls import NodeEntry, NodeTask, aonce, entered, once
+from orchestrator.integrations.langgraph.node_calls import (
+    Invocation,
+    ModelAnswer,
+    NodeEntry,
+    NodeTask,
+    aonce,
+    entered,
+    once,
+)
 from orchestrator.integrations.langgraph.options import Options
 from orchestrator.integrations.langgraph.questions import Stop
 from orchestrator.integrations.langgraph.step_nodes import StepNode
+from orchestrator.integrations.langgraph.threaded_steps import working
 from orchestrator.integrations.langgraph.tools import with_recorded_tools
 from orchestrator.integrations.langgraph.values import decode, encode
 from orchestrator.integrations.recording import retract
 from orchestrator.rules.lanes import shorten
 from orchestrator.rules.seeds_and_hashes import digest
 from orchestrator.saga.called_step import CalledStep
-from orchestrator.worker.context.context import AttemptContext
 from orchestrator.worker.context.control_flow_exceptions import StoredDataMismatch
 
 Outcome = dict[str, Any]
 
 _LONG_TEXT = 200
-
-
-@dataclass(slots=True, eq=False)
-class Invocation:
-    """An `Invocation` holds what a graph and its subgraphs share while the graph is invoked, in one pass."""
-
-    ctx: AttemptContext
-    tasks: dict[str, NodeTask] = field(default_factory=dict)
-    # The interrupts that have no answer yet, by LangGraph's id, which differs from pass to pass.
-    stops: dict[str, Stop] = field(default_factory=dict)
 
 
 class _NodeFailed(GraphBubbleUp):
@@ -85,7 +83,7 @@ class GraphRun:
 
     @contextmanager
     def raising_failures(self) -> Iterator[None]:
-        """Raises the error of a node that has failed as itself. Every pass chooses the same one of several."""
+        """Raises a failed node's own error. Of several, every pass chooses the same one."""
         try:
             with translating_model_errors():
                 yield
@@ -127,7 +125,8 @@ class _RecordedNode(Runnable[Any, Any]):
                 with (subgraph := self._subgraph(self._action, task)).raising_failures():
                     return subgraph.graph.invoke(subgraph.input(input), config, **kwargs)
             execution = _Execution(self._graph_run, task, input, config)
-            return execution.run(partial(self._action.invoke, input, config, **kwargs), self._is_step)
+            with working(self._graph_run.invocation.ctx):
+                return execution.run(partial(self._action.invoke, input, config, **kwargs), self._is_step)
 
     async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
         assert config is not None
@@ -179,7 +178,8 @@ class _Execution:
         self._ctx = graph_run.invocation.ctx
         self._namespace: str = config["metadata"]["langgraph_checkpoint_ns"]
         self._name = f"node {shorten(task.node)} {digest(task.key, task.stops)[:12]}"
-        # These are known only if the node's function has run in this pass.
+        # The last two are known only if the node's function has run in this pass.
+        self._has_run = False
         self._interrupt: GraphInterrupt | None = None
         self._untracked: dict[str, Any] = {}
 
@@ -190,8 +190,8 @@ class _Execution:
                 with entered(entry), translating_model_errors():
                     result = action()
             except Exception as error:
-                if name := self._reject_answer(entry, error):
-                    self._ctx.checkpoint(name, lambda: True)
+                if answer := self._reject_answer(entry, error):
+                    self._ctx.checkpoint(answer.mark, lambda: answer.call)
                 return self._outcome_of_error(entry, error)
             return self._outcome_of_result(entry, result)
 
@@ -216,8 +216,8 @@ class _Execution:
                             await asyncio.wait(entry.model_calls)
                         raise
             except Exception as error:
-                if name := self._reject_answer(entry, error):
-                    await self._ctx.acheckpoint(name, lambda: True)
+                if answer := self._reject_answer(entry, error):
+                    await self._ctx.acheckpoint(answer.mark, lambda: answer.call)
                 return self._outcome_of_error(entry, error)
             return self._outcome_of_result(entry, result)
 
@@ -247,11 +247,12 @@ class _Execution:
             for error in list(self._graph_run.failures.values()):
                 raise error
         # The node may change its input in place.
-        _ = self._state
-        return NodeEntry(self._graph_run, self._task, self._namespace, is_repeat=is_repeat)
+        _, self._has_run = self._state, True
+        invocation, stream = self._graph_run.invocation, self._graph_run.options.stream
+        return NodeEntry(invocation, self._task, self._namespace, stream, is_repeat=is_repeat)
 
-    def _reject_answer(self, entry: NodeEntry, error: Exception) -> str | None:
-        """Retracts a model's answer that has made the node fail, and returns the name of its mark."""
+    def _reject_answer(self, entry: NodeEntry, error: Exception) -> ModelAnswer | None:
+        """Retracts and returns the model's answer that has made the node fail, if one has."""
         answer = entry.latest_answer
         if (
             not (answer and blames_answer(error))
@@ -262,7 +263,7 @@ class _Execution:
             return None
         if answer.stream is not None:
             retract(self._ctx, answer.call, answer.stream)
-        return answer.mark
+        return answer
 
     def _outcome_of_step(self, result: Any) -> Outcome:
         return {"update": self._encode(result)}
@@ -290,8 +291,8 @@ class _Execution:
             self._interrupt = error
             asked = [{"value": each.value, "schema": each.response_schema} for each in error.args[0]]
             outcome = {"interrupts": encode(asked, f"The interrupt of node {task.node!r}")}
-            outcome |= {"in_subgraph": entry.has_subgraph}
-        elif is_invalid_resume(error) and task.interrupts and not entry.has_subgraph:
+            outcome |= {"in_subgraph": task.has_stopped_in_subgraph}
+        elif is_invalid_resume(error) and task.interrupts and not task.has_stopped_in_subgraph:
             outcome = {"refused": _problem_in(error)}
         else:
             raise error
@@ -304,7 +305,7 @@ class _Execution:
     def _must_repeat(self, outcome: Outcome) -> bool:
         """Takes in an outcome's results, and returns whether the node must run to reach its interrupt again.
 
-        That is so if it has stopped in or after a subgraph, whose state LangGraph needs in order to resume it.
+        That is so once a graph inside it has stopped, whose state LangGraph needs in order to resume it.
         """
         self._task.results |= outcome.get("results", {})
         return bool(outcome.get("in_subgraph")) and self._interrupt is None
@@ -324,7 +325,7 @@ class _Execution:
         task, graph_run = self._task, self._graph_run
         if "refused" in outcome:
             # Each call tells LangGraph to keep one of the answers before the refused one.
-            for _ in range(len(task.asked) - 1):
+            for _ in range(0 if self._has_run else len(task.asked) - 1):
                 interrupt(None)
             stops = [replace(task.asked[-1], problem=outcome["refused"])]
         else:

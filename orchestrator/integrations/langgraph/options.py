@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-from orchestrator.durations import Duration
-
 
 @dataclass(frozen=True, slots=True)
 class Options:
@@ -11,4 +9,4 @@ class Options:
 
     stream: str | None
     approvers: tuple[str, ...] | None
-    timeout: Duration | None
+    timeout: float | None

@@ -112,17 +112,17 @@ class Questions:
 
 def _questions_for(stop: Stop) -> list[_Question]:
     value, options = _as_json(stop.value), stop.options
-    again = f" (The last answer was not valid: {stop.problem}.)" if stop.problem else ""
+    more = f" (The last answer was not valid: {stop.problem}.)" if stop.problem else ""
     if _is_batch_of_approvals(value):
         pairs = zip(value["action_requests"], value["review_configs"], strict=True)
-        return [_approval(action, review["allowed_decisions"], options, again) for action, review in pairs]
+        return [_approval(action, review["allowed_decisions"], options, more) for action, review in pairs]
     if isinstance(value, dict) and value.get("type") == "tool_approval" and stop.schema:
-        return [_approval(value, [*_decisions_in(stop.schema)], options, again)]
+        return [_approval(value, [*_decisions_in(stop.schema)], options, more)]
     text = value.get("question") if isinstance(value, dict) else value
     if not (isinstance(text, str) and text.strip() and len(text) <= _MAX_QUESTION_CHARS):
         text = f"What is the answer for {stop.node}?"
     kind = Annotated[Any, WithJsonSchema(stop.schema)] if stop.schema else Any
-    return [_Question(storable(text + again), None if value == text else value, kind, options)]
+    return [_Question(storable(text + more), None if value == text else value, kind, options)]
 
 
 def _is_batch_of_approvals(value: Any) -> bool:
@@ -130,9 +130,12 @@ def _is_batch_of_approvals(value: Any) -> bool:
     return isinstance(value, dict) and value.keys() == {"action_requests", "review_configs"}
 
 
-def _approval(action: dict[str, Any], allowed: Sequence[str], options: Options, again: str) -> _Question:
+def _approval(action: dict[str, Any], allowed: Sequence[str], options: Options, more: str) -> _Question:
     """Returns the question about one tool call, given the decisions that the middleware allows for it."""
-    name, arguments = action["name"], action["args"]
+    name, arguments, description = action["name"], action["args"], action.get("description", "")
+    # The middleware's default description only repeats the name and the arguments.
+    if description and f"Tool: {name}\n" not in description:
+        more = f" {storable(description, _MAX_QUESTION_CHARS)}{more}"
 
     def approve_or_deny(is_approved: bool, reason: str) -> dict[str, Any]:
         if is_approved:
@@ -148,14 +151,14 @@ def _approval(action: dict[str, Any], allowed: Sequence[str], options: Options, 
         return {"type": "edit", "edited_action": {"name": name, "args": edited}}
 
     if "approve" not in allowed and "respond" in allowed:
-        return _Question(f"What is the result of {name}?{again}", arguments, str, options, respond)
+        return _Question(f"What is the result of {name}?{more}", arguments, str, options, respond)
     if "approve" not in allowed and "edit" in allowed:
-        text = f"With which arguments may the agent call {name}?{again}"
+        text = f"With which arguments may the agent call {name}?{more}"
         return _Question(text, arguments, dict[str, Any], options, edit)
     is_deniable = "reject" in allowed or "respond" in allowed
     kind = Literal[False] if "approve" not in allowed else bool if is_deniable else Literal[True]
     return _Question(
-        f"May the agent call {name}?{again}", arguments, kind, options, approve_or_deny, is_deniable
+        f"May the agent call {name}?{more}", arguments, kind, options, approve_or_deny, is_deniable
     )
 
 

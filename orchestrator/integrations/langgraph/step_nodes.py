@@ -6,6 +6,7 @@ from typing import Any
 from langchain_core.runnables import Runnable, RunnableConfig
 
 from orchestrator.errors import DefinitionError, short_repr
+from orchestrator.integrations.langgraph.threaded_steps import call_step
 from orchestrator.integrations.recording import running_context
 from orchestrator.saga.called_step import CalledStep
 from orchestrator.worker.context.context import AttemptContext
@@ -18,10 +19,10 @@ class StepNode(Runnable[Any, Any]):
         self.name, self._step = step.name, step
 
     def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
-        return self._step(context_for(self._step), **self._arguments(input))
+        return call_step(context_for(self._step), self._step, self._arguments(input))
 
     async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
-        return await self._step.acall(context_for(self._step), **self._arguments(input))
+        return await context_for(self._step)._step_calls.acall(self._step, (), self._arguments(input))
 
     def _arguments(self, state: Any) -> dict[str, Any]:
         found = {}

@@ -4,8 +4,8 @@ The edits are a stored format. Each has an `op`:
 
 - `put` adds a checkpoint, as its difference from its parent, and `writes` adds a task's pending writes.
 - `delete` removes some checkpoints, and `clear` removes all of them.
-- `stage` holds a turn, which is what one invocation in a run has changed. `keep` adds that turn to the thread,
-  and `undo` takes it out again, also from the checkpoints that have followed it.
+- `stage` holds a turn, which is what one invocation in a run has changed. `keep` adds that turn to the
+  thread, and `undo` takes it out again, also from the checkpoints that have followed it.
 """
 
 from collections.abc import Callable

@@ -18,6 +18,7 @@ from orchestrator.errors import DefinitionError, StepFailed, short_repr
 from orchestrator.integrations.langgraph.failures import translating_model_errors
 from orchestrator.integrations.langgraph.node_calls import aonce, once
 from orchestrator.integrations.langgraph.step_nodes import context_for
+from orchestrator.integrations.langgraph.threaded_steps import call_step, working
 from orchestrator.integrations.langgraph.values import decode, encode
 from orchestrator.integrations.recording import arecord, record, running_context
 from orchestrator.saga.called_step import CalledStep
@@ -68,10 +69,9 @@ class RecordedTool(BaseTool):
             with _carrying_interrupts(), translating_model_errors():
                 return self._encode(self.tool.invoke(input, config, **kwargs))
 
-        with _raising_interrupts():
-            return decode(
-                once(identity := self._identify(input), call, self._recorder(record, ctx, identity))
-            )
+        with working(ctx), _raising_interrupts():
+            identity = self._identify(input)
+            return decode(once(identity, call, self._recorder(record, ctx, identity)))
 
     async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
         if (ctx := running_context()) is None:
@@ -111,11 +111,11 @@ class RecordedTool(BaseTool):
 
 
 def tool(source: CalledStep[..., Any] | BaseTool, /, **options: Any) -> BaseTool:
-    """Returns a LangChain tool that calls a `@step`, with the step's retries, queue, idempotency key and undo.
+    """Returns a LangChain tool that calls a `@step`, with its retries, queue, idempotency key and undo.
 
     The name, the description and the parameters are the step's, without `ctx`. `options` are the fields of a
-    LangChain tool, such as `name`, `description` and `return_direct`. A step that fails for good is undone and
-    raises `StepFailed`. With `handle_tool_error=True`, the model is told instead.
+    LangChain tool, such as `name`, `description` and `return_direct`. A step that fails for good is undone
+    and raises `StepFailed`. With `handle_tool_error=True`, the model is told instead.
 
     Given a LangChain tool, this returns one whose calls are recorded even if no `ToolNode` makes them.
     """
@@ -143,11 +143,11 @@ def tool(source: CalledStep[..., Any] | BaseTool, /, **options: Any) -> BaseTool
 
     def call(**arguments: Any) -> Any:
         with reporting_failure():
-            return shown(step(context_for(step), **arguments))
+            return shown(call_step(context_for(step), step, arguments))
 
     async def acall(**arguments: Any) -> Any:
         with reporting_failure():
-            return shown(await step.acall(context_for(step), **arguments))
+            return shown(await context_for(step)._step_calls.acall(step, (), arguments))
 
     fields = {"name": step.name, "description": inspect.getdoc(step.fn) or "", **options}
     fields["args_schema"] = options.get("args_schema") or _schema_of(step)

@@ -1,7 +1,7 @@
 """This module loads a thread for one invocation of a graph in a run, and saves what the invocation changed.
 
-The graph runs on a copy in memory. Every pass starts from the same version of the thread, so it takes the same
-path. The changes are saved by a step, so undoing the run also takes them out of the thread.
+The graph runs on a copy in memory. Every pass starts from the same version of the thread, so it takes the
+same path. The changes are saved by a step, so undoing the run also takes them out of the thread.
 """
 
 import asyncio
@@ -83,13 +83,13 @@ class Turn:
     def save(self) -> None:
         if self._thread_id is not None:
             turn = record(self._ctx, f"thread of {self._original.name}", self.id, self._stage)
-            save_thread(self._ctx, self._thread_id, turn)
+            self._ctx._step_calls.call(save_thread, (self._thread_id, turn), {})
 
     async def asave(self) -> None:
         if self._thread_id is not None:
             stage = partial(asyncio.to_thread, self._stage)
             turn = await arecord(self._ctx, f"thread of {self._original.name}", self.id, stage)
-            await save_thread.acall(self._ctx, self._thread_id, turn)
+            await self._ctx._step_calls.acall(save_thread, (self._thread_id, turn), {})
 
     @property
     def _facts(self) -> Facts:
@@ -113,8 +113,8 @@ class Turn:
             saved = _with_whole_values(
                 self._original, config, as_saved(found.checkpoint, {**found.metadata}, None)
             )
-            metadata = {name: saved.metadata[name] for name in ("source", "step") if name in saved.metadata}
-            saved = replace(saved, metadata=metadata)
+            metadata = {name: each for name, each in saved.metadata.items() if name in ("source", "step")}
+            saved = replace(saved, body=_with_numbered_versions(saved.body), metadata=metadata)
             thread.append(
                 self._facts, thread_id, lambda now: None if now.version else now.put_edit("", saved)
             )
@@ -147,6 +147,19 @@ class Turn:
         turn = uuid4().hex
         self._began.copy().append(self._facts, self._thread_id, lambda now: now.stage_edit(turn, ends))
         return turn
+
+
+def _with_numbered_versions(body: Body) -> Body:
+    """Replaces the versions of another checkpointer, which may be texts, with numbers in the same order."""
+    versions, seen = body["channel_versions"], body["versions_seen"]
+    in_order = sorted({version for each in (versions, *seen.values()) for version in each.values()})
+    numbers = {version: number for number, version in enumerate(in_order, 1)}
+
+    def numbered(each: dict[str, Any]) -> dict[str, int]:
+        return {channel: numbers[version] for channel, version in each.items()}
+
+    seen = {node: numbered(each) for node, each in seen.items()}
+    return body | {"channel_versions": numbered(versions), "versions_seen": seen}
 
 
 def _with_whole_values(root: Graph, config: RunnableConfig, saved: Saved, subgraph: object = None) -> Saved:

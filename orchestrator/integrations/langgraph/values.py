@@ -9,6 +9,7 @@ import json
 import math
 import sys
 from base64 import b64decode, b64encode
+from functools import cache
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -57,7 +58,8 @@ def decode(stored: Any) -> Any:
         return Send(stored["node"], decode(stored["arg"]), timeout=decode(stored["timeout"]))
     if tag == "serialized":
         return _serializer.loads_typed((stored["format"], b64decode(stored["data"])))
-    kind, fields = _class_named(stored["class"]), _decode_fields(stored["fields"])
+    kind: Any = _class_named(stored["class"])
+    fields = _decode_fields(stored["fields"])
     if issubclass(kind, BaseModel):
         return kind.model_construct(fields.keys() - stored.get("unset", ()), **fields)
     instance: Any = object.__new__(kind)
@@ -99,22 +101,20 @@ def _encode(value: Any) -> Any:
 
 def _fields_of_message(message: BaseMessage) -> dict[str, Any]:
     """Returns the fields of a message, without the empty ones and without the provider's HTTP headers."""
-    fields = dict(message)
+    fields = vars(message) | (message.model_extra or {})
     fields["response_metadata"] = {
         name: each for name, each in message.response_metadata.items() if name != "headers"
     }
-    declared = type(message).model_fields
-    return {
-        name: each
-        for name, each in fields.items()
-        if not _is_empty(each)
-        or name not in declared
-        or declared[name].get_default(call_default_factory=True) != each
+    empty = _empty_defaults(type(message))
+    return {name: each for name, each in fields.items() if name not in empty or empty[name] != each}
+
+
+@cache
+def _empty_defaults(kind: type[BaseMessage]) -> dict[str, Any]:
+    defaults = {
+        name: field.get_default(call_default_factory=True) for name, field in kind.model_fields.items()
     }
-
-
-def _is_empty(value: Any) -> bool:
-    return value is None or (type(value) in (list, dict) and not value)
+    return {name: default for name, default in defaults.items() if default in (None, [], {})}
 
 
 def _encode_object(kind: type, fields: dict[str, Any]) -> dict[str, Any]:
@@ -162,7 +162,8 @@ def _loaded_classes() -> list[type]:
     found: list[type] = [object]
     seen = {id(object)}
     for kind in found:
-        new = [each for each in type.__subclasses__(kind) if id(each) not in seen]
+        subclasses: list[type] = type.__subclasses__(kind)
+        new = [each for each in subclasses if id(each) not in seen]
         seen.update(map(id, new))
         found += new
     return [*filter(_is_storable_class, found)]
