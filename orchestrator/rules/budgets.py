@@ -30,6 +30,8 @@ class Spend(Command):
     upfront: bool = False
     # The budget that this spending exceeds, as `find_overrun` gives it.
     overrun: Overrun | None = None
+    # It comes from a workflow's own function, outside any checkpoint, so every pass gives it again.
+    is_replayed: bool = False
 
 
 def find_overrun(runs: Iterable[RunState], amounts: Mapping[str, float]) -> Overrun | None:
@@ -50,23 +52,35 @@ def find_used_up(runs: Iterable[RunState], names: Sequence[str]) -> Overrun | No
     return None
 
 
-def is_limited(task: TaskState) -> bool:
-    """Returns whether a budget can stop this task. A compensation or a hook must run whatever it costs."""
-    return task.purpose == "forward"
+def is_limited(task: TaskState | None) -> bool:
+    """Returns whether a budget can stop this task. A compensation or a hook must run whatever it costs.
+
+    `task` is None if the run has continued as new, and has forgotten it.
+    """
+    return task is None or task.purpose == "forward"
 
 
-def recorded(task: TaskState, command: Spend) -> RecordedSpending | None:
+def recorded(task: TaskState | None, command: Spend) -> RecordedSpending | None:
     """Returns the record of this very spending, if this claim or an earlier one has already made it."""
+    if task is None:
+        return None
     found = task.spendings.get(command.key) if task.spendings else None
-    return found if found is not None and found.fence <= command.fence else None
+    if found is not None and found.fence <= command.fence:
+        return found
+    return task.past_spendings.get((command.key, command.fence)) if task.past_spendings else None
 
 
 @decides(Spend)
 def _spend(state: RunState, command: Spend, now_us: int) -> list[Payload]:
+    """Counts work that has been done even if the claim is lost, unless the next pass will report it too."""
+    needs_claim = command.upfront or command.is_replayed
+    if command.task not in state.tasks and not needs_claim:
+        # The run has continued as new, and so no event can name the task.
+        return [events.DescendantSpent(run=state.id, amounts=command.amounts)]
     task = state.tasks[command.task]
     if recorded(task, command) is not None:
         return []
-    if command.upfront:
+    if needs_claim:
         require_claim(state, task, command.fence, now_us)
     spent = task_event(
         task,
@@ -92,6 +106,9 @@ def _on_spent(state: RunState, event: events.Spent, at_us: int) -> None:
         if event.within or not state.is_workflow(task):
             task.unsettled_spendings = task.unsettled_spendings or {}
             task.unsettled_spendings[event.key] = event.within
+    else:
+        task.past_spendings = task.past_spendings or {}
+        task.past_spendings[event.key, event.fence] = RecordedSpending(event.fence, event.overrun)
 
 
 @dataclass(slots=True)

@@ -129,3 +129,5 @@ def _on_retracted(state: RunState, event: events.ChunksRetracted, at_us: int) ->
     written.events = [each for each in written.events if each[0] < kept]
     if not any(unsettled_chunks(task)):
         state.tasks_to_retract.pop(task, None)
+        if task.phase == "completed":
+            task.chunks = None

@@ -202,6 +202,8 @@ class TaskState:
     # checkpoints.
     spendings: dict[str, RecordedSpending] | None = None
     unsettled_spendings: dict[str, str] | None = None
+    # What claims that have ended spent besides, by key and fencing token, so that a repeat is recognised.
+    past_spendings: dict[tuple[str, int], RecordedSpending] | None = None
     # The tasks of this task's called steps, and of its concurrent waits, that have no outcome yet.
     subtasks: "dict[TaskState, None] | None" = None
     # The auctions that the task has opened, and the markers that it has claimed.

@@ -38,17 +38,22 @@ def discard(state: RunState, task: TaskState) -> None:
     if any(unsettled_chunks(task)):
         state.tasks_to_retract[task] = None
     if task.unsettled_spendings and task.spendings:
+        task.past_spendings = task.past_spendings or {}
         for key in task.unsettled_spendings:
-            del task.spendings[key]
+            spending = task.spendings.pop(key)
+            task.past_spendings[key, spending.fence] = spending
         task.unsettled_spendings = None
 
 
 def on_task_closed(state: RunState, task: TaskState) -> None:
-    """Frees a task's chunks if it has completed, and has those of a step that has failed retracted."""
+    """Has the chunks of a step that has failed retracted, and those of any checkpoint that was not stored."""
     if task.phase == "completed" and task not in state.tasks_to_retract:
-        task.chunks = None
+        settle(task, "")
     elif task.phase == "failed" and not state.is_workflow(task):
         for streams in (task.chunks or {}).values():
             for written in streams.values():
                 written.settled = 0
-        discard(state, task)
+    if any(unsettled_chunks(task)):
+        state.tasks_to_retract[task] = None
+    elif task.phase == "completed":
+        task.chunks = None

@@ -2,9 +2,9 @@
 
 from orchestrator.durations import micros
 from orchestrator.events.plan import ActionPlan, Plan, RetryPlan, StepPlan
-from orchestrator.events.types import Failure
+from orchestrator.events.types import AskedQuestion, Failure
 from orchestrator.rules.calls import CallStep
-from orchestrator.rules.checkpoints import NO_TRACE
+from orchestrator.rules.checkpoints import NO_TRACE, StoreCheckpoint
 from orchestrator.rules.claims import ClaimTask, CompleteTask, ExpireClaim, ReleaseTask
 from orchestrator.rules.failures import FailTask
 from orchestrator.rules.graph import Graph
@@ -33,14 +33,14 @@ def step(name, *after, attempts=3, delay=1, timeout=None, undo=True, undo_attemp
 class Given:
     """A started run. A method sends a command, and returns its events as "Type step" or "Type undo:step"."""
 
-    def __init__(self, *steps, **plan):
+    def __init__(self, *steps, start=None, **plan):
         self.state = RunState(
             "run", Graph(Plan(saga="saga", version=1, grace=GRACE_S, steps=steps, **plan), "digest")
         )
         self.now_us = 1
         self.history = []
         self.claims = {}
-        self.started = self.send(StartRun("saga", "seed", {"n": 1}, {}))
+        self.started = self.send(StartRun("saga", "seed", {"n": 1}, {}, **start or {}))
 
     def send(self, command):
         before = len(self.history)
@@ -84,6 +84,15 @@ class Given:
     def wait(self, claim, kind, *calls):
         """The wait is recorded under its kind."""
         return self.send(BeginWait(*self.held(claim), kind, kind, calls=calls))
+
+    def checkpoint(self, claim, name):
+        return self.send(StoreCheckpoint(*self.held(claim), name, None))
+
+    def ask(self, claim, name="question", approvers=None, **fields):
+        """Returns the version of the event that has asked."""
+        question = AskedQuestion(text="Go on?", answer_schema={}, approvers=approvers)
+        self.send(BeginWait(*self.held(claim), name, "question", question=question, **fields))
+        return max(each.wait.version for each in self.state.open.values() if each.wait)
 
     def commit(self, claim):
         return self.send(CommitWork(*self.held(claim), "commit 1", NO_TRACE))
