@@ -31,8 +31,12 @@ from orchestrator.integrations.openai_agents.blocking import run_on_worker_loop
 from orchestrator.integrations.openai_agents.sessions import RecordedSession
 from orchestrator.integrations.openai_agents.wrappers import Wrapper
 from orchestrator.rules.seeds_and_hashes import digest
+from orchestrator.worker.asyncio_timers import PACKAGES_WITH_REAL_TIMERS
 from orchestrator.worker.context.context import AttemptContext
 from orchestrator.worker.context.control_flow_exceptions import misuse
+
+# The SDK sets a timer for each event of a stream, and as it cancels tools, so a replay would set others.
+PACKAGES_WITH_REAL_TIMERS.add(agents.__name__)
 
 T = TypeVar("T")
 Input = str | list[TResponseInputItem] | RunState[T]
@@ -106,6 +110,9 @@ class _Loop:
             stream=options.get("stream", None if outer else "output"),
             handles_invalid_output="invalid_final_output" in (options.get("error_handlers") or ()),
         )
+        if self.state.stream is not None:
+            # This refuses a bad name before a model's answer has been paid for.
+            ctx.stream(self.state.stream)
         self._options: dict[str, Any] = _for_sdk(options) | {"run_config": config}
         if (session := options.get("session")) is not None:
             self._options["session"] = RecordedSession(self.state, session)
