@@ -9,6 +9,7 @@ from orchestrator.events.snapshots import ClaimEnd
 from orchestrator.events.types import Payload
 from orchestrator.limits import MAX_KEPT_CALL_AGE_S, MAX_KEPT_SIGNAL_IDS
 from orchestrator.rules import run
+from orchestrator.rules.escalations import MAX_KEPT_DECISIONS
 from orchestrator.rules.handler_registry import evolves
 from orchestrator.rules.state import DEADLINE_TASK, RemainingTasks, RunState, TaskState
 
@@ -29,6 +30,7 @@ def continue_as_new(state: RunState) -> list[Payload]:
         tasks=state.last_task,
         deadline_us=state.deadline_us,
         spent=state.spent,
+        reported_decisions=list(state.reported_decisions[-MAX_KEPT_DECISIONS:]),
     )
     to_copy = state.buffered_signals + min(len(state.signal_ids), MAX_KEPT_SIGNAL_IDS) + len(state.published)
     if to_copy * _EVENTS_PER_COPIED_ENTRY > state.version - state.readable_from or _tasks_to_keep(state):
@@ -98,7 +100,7 @@ def _on_continued(state: RunState, event: events.RunContinued, at_us: int) -> No
     state.version = state.continued_version = event.through + 1
     state.input, state.has_new_input, state.has_new_labels = event.input, True, True
     state.fences, state.last_task, state.aged_from_us = event.fences, event.tasks, at_us
-    state.spent = event.spent
+    state.spent, state.reported_decisions = event.spent, event.reported_decisions
     if event.stands_alone:
         state.readable_from, state.labels = state.version, event.labels
         state.signal_ids = {(name, id): payload for name, id, payload in event.signal_ids}

@@ -14,6 +14,9 @@ from orchestrator.rules.handler_registry import Command, decides, evolves, opera
 from orchestrator.rules.state import DEADLINE_TASK, FORWARD_ROLES, RunState, TaskState
 from orchestrator.rules.tasks import task_event
 
+# A run that is compacted or continues as new remembers this many of the decisions that it has reported.
+MAX_KEPT_DECISIONS = 100
+
 
 def _can_escalate(state: RunState, event: events.TaskEscalated) -> bool:
     task = state.tasks[event.task]

@@ -16,6 +16,7 @@ from orchestrator.events.snapshots import (
     UndoSummary,
 )
 from orchestrator.rules.checkpoints import checkpoints_in
+from orchestrator.rules.escalations import MAX_KEPT_DECISIONS
 from orchestrator.rules.handler_registry import evolves
 from orchestrator.rules.state import (
     CallState,
@@ -93,6 +94,7 @@ def take_snapshot(state: RunState, last_us: int, last_hash: str, archive: str) -
         labels=state.labels if state.has_new_labels else None,
         published=state.published,
         spent=state.spent,
+        reported_decisions=list(state.reported_decisions[-MAX_KEPT_DECISIONS:]),
     )
 
 
@@ -192,6 +194,7 @@ def _on_snapshot(state: RunState, event: RunSnapshot, at_us: int) -> None:
     if event.labels is not None:
         state.labels, state.has_new_labels = event.labels, True
     state.published, state.spent = event.published, event.spent
+    state.reported_decisions = event.reported_decisions
     state.version = state.snapshot_version = event.through + 1
     state.compacted_version = state.version if only_first_was_read else 0
     state.ended_us, state.error, state.error_step = event.ended_us, event.error, event.error_step

@@ -315,6 +315,9 @@ def _can_end_wait(state: RunState, event: events.WaitEnded) -> bool:
     wait = state.tasks[event.task].wait
     if wait is None or (event.outcome == "answered") != (event.answer is not None):
         return False
+    approvers = wait.question.approvers if wait.question else None
+    if event.answer and approvers is not None and event.answer.by not in approvers:
+        return False
     return wait.name == event.name and event.outcome in _POSSIBLE_OUTCOMES[wait.kind]
 
 

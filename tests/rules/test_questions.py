@@ -3,9 +3,11 @@
 import pytest
 
 from orchestrator import Refused
-from orchestrator.events.types import GivenAnswer
+from orchestrator.events.types import GivenAnswer, WaitEnded
 from orchestrator.rules.escalations import ReportDecisionEscalation
 from orchestrator.rules.questions import AnswerQuestion, QuestionClosed
+from orchestrator.rules.snapshots import take_snapshot
+from orchestrator.rules.state_machine import can_follow, evolve
 from tests.rules.spec import Given, given_workflow, step
 
 HOOK = step("hook").do
@@ -36,6 +38,16 @@ def test_a_question_stays_open_after_the_answer_of_someone_who_is_not_an_approve
     with pytest.raises(Refused, match=r"'eve' may not answer .* approvers are 'ana'"):
         answer(run, asked, by="eve")
     assert answer(run, asked) == ["WaitEnded a"]
+
+
+@pytest.mark.parametrize(("by", "is_valid"), [("ana", True), ("eve", False)])
+def test_an_imported_answer_must_come_from_an_approver(by, is_valid):
+    run = Given(step("a"))
+    run.ask("a", approvers=["ana"])
+    given = GivenAnswer(value=True, by=by)
+    event = WaitEnded(task=run.task("a").id, step="a", name="question", outcome="answered", answer=given)
+
+    assert can_follow(run.state, event) == is_valid
 
 
 def test_a_second_answer_does_not_reach_the_next_question():
@@ -96,3 +108,15 @@ def test_each_escalation_of_a_decision_calls_the_hook_once():
     assert run.send(first) == ["DecisionEscalationReported", "TaskEnqueued on_escalation"]
     assert run.send(first) == []
     assert run.send(second) == ["DecisionEscalationReported", "TaskEnqueued on_escalation"]
+
+
+@pytest.mark.parametrize("continues", [False, True])
+def test_a_decision_is_not_reported_again_after_compaction_or_continuing_as_new(continues):
+    run = Given(step("main", undo=False), workflow=True, on_escalation=HOOK)
+    run.send(report := ReportDecisionEscalation("launch", 2, "main", "Nobody voted."))
+    run.complete("on_escalation")
+    assert ("RunContinued" if continues else "RunEnded") in run.complete("main", continues=continues)
+    if not continues:
+        evolve(run.state, take_snapshot(run.state, run.now_us, "hash", "archive"), run.now_us)
+
+    assert run.send(report) == []
