@@ -6,29 +6,42 @@ from dataclasses import replace
 from typing import NamedTuple
 from unittest.mock import patch
 
+from orchestrator.app import questions as answering
+from orchestrator.coordination.decisions import escalation_hooks
 from orchestrator.coordination.entities import writes as entity_writes
 from orchestrator.coordination.entities.queries import queue_of
 from orchestrator.engine import projector
-from orchestrator.events.types import LateResult, SignalKept, SignalReceived, WaitEnded
-from orchestrator.queries import timers
+from orchestrator.events.types import (
+    LateResult,
+    RunContinued,
+    SignalKept,
+    SignalReceived,
+    Spent,
+    WaitEnded,
+    WaitStarted,
+)
+from orchestrator.queries import chunks, timers
 from orchestrator.rules import (
+    budgets,
     checkpoints,
     claims,
     continuation,
     handler_registry,
     late_results,
     outcomes,
+    questions,
     run,
     seeds_and_hashes,
     signals,
     tasks,
     undo,
+    unsettled_output,
     waits,
 )
 from orchestrator.rules import unneeded_work as dropped_children
 from orchestrator.rules.state import CallState, RunState
 from orchestrator.rules.waits import WakeTask
-from orchestrator.scheduling import debouncing
+from orchestrator.scheduling import debouncing, spending
 from orchestrator.scheduling import worker_transactions as poll
 from orchestrator.scheduling.claim import ClaimedTask
 from orchestrator.scheduling.limits import QueueCapacity
@@ -38,6 +51,7 @@ from orchestrator.worker.attempt import RunningAttempt
 from orchestrator.worker.context.async_outcomes import AsyncOutcomes
 from orchestrator.worker.context.call_record import CallRecord
 from orchestrator.worker.context.calls import StepCalls
+from orchestrator.worker.context.chunk_buffer import ChunkBuffer
 from orchestrator.worker.context.scopes import Scope
 from orchestrator.worker.settings import WorkerSettings
 
@@ -351,6 +365,118 @@ def signals_dropped_on_continue():
 def burst_not_joined():
     """Each debounced start begins a run of its own."""
     return patch.object(debouncing, "is_still_delayed", lambda *_: False)
+
+
+@breaks("streams", 0)
+def failed_chunks_kept():
+    """The chunks of a failed attempt stay in the stream."""
+    return patch.object(unsettled_output, "unsettled_chunks", lambda task: iter(()))
+
+
+@breaks("streams", 0)
+def chunks_repeated():
+    """A function that runs again adds its chunks after those of its earlier passes."""
+
+    def take(real, buffer):
+        return [replace(each, offset=None) if each.values else each for each in real(buffer)]
+
+    return _wrapped(ChunkBuffer, "_take", take)
+
+
+@breaks("streams", 0)
+def retraction_missed():
+    """A reader who resumes is not told to drop the chunks that have been retracted meanwhile."""
+    return _wrapped(chunks, "page_after", lambda real, *arguments: real(*arguments)._replace(dropped=()))
+
+
+@breaks("budgets", 0)
+def replay_spends_again():
+    """A run does not remember what a task has spent."""
+
+    def spent(state, event, at_us):
+        budgets._on_spent(state, event, at_us)
+        state.tasks[event.task].spendings = state.tasks[event.task].unsettled_spendings = None
+
+    return patch.dict(handler_registry.EVOLVE, {Spent: spent})
+
+
+@breaks("budgets", 0)
+def retry_is_free():
+    """What a retry spends is taken for a repeat of the failed attempt's spending."""
+
+    def discard(real, state, task):
+        task.unsettled_spendings = None
+        real(state, task)
+
+    return _wrapped(unsettled_output, "discard", discard)
+
+
+@breaks("budgets", 0)
+def sums_lost_on_continue():
+    """A run that continues as new forgets what it has spent."""
+
+    def continued(state, event, at_us):
+        continuation._on_continued(state, event, at_us)
+        state.spent = {}
+
+    return patch.dict(handler_registry.EVOLVE, {RunContinued: continued})
+
+
+@breaks("budgets", 0)
+def parents_budget_ignored():
+    """A child is limited only by its own budget."""
+    return _wrapped(spending, "_limiting_runs", lambda real, *arguments: real(*arguments)[:1])
+
+
+@breaks("budgets", 0)
+def upfront_passes_budget():
+    """An amount that is paid upfront is counted although it does not fit."""
+
+    def spend(state, command, now_us):
+        return budgets._spend(state, replace(command, upfront=False), now_us)
+
+    return patch.dict(handler_registry.DECIDE, {budgets.Spend: spend})
+
+
+@breaks("questions", 0)
+@contextmanager
+def anyone_answers():
+    """A question takes the answer of someone who is not among its approvers."""
+    with (
+        patch.object(questions, "require_approver", lambda *_: None),
+        patch.object(answering, "require_approver", lambda *_: None),
+    ):
+        yield
+
+
+@breaks("questions", 0)
+def answer_goes_astray():
+    """An answer goes to the run's latest open question, whichever it was given to."""
+
+    def answer(state, command, now_us):
+        asked = [each.wait.version for each in state.open.values() if each.wait and each.wait.question]
+        return questions._answer(state, replace(command, asked=max(asked, default=0)), now_us)
+
+    return patch.dict(handler_registry.DECIDE, {questions.AnswerQuestion: answer})
+
+
+@breaks("questions", 0)
+def question_not_reported():
+    """A question does not reach `on_question` while an earlier call of that hook has yet to end."""
+
+    def start(state, event, at_us):
+        task = waits._on_started(state, event, at_us)
+        if any(each.node.name == "on_question" for each in state.open.values()):
+            state.hooks_to_call.pop(("on_question", state.version), None)
+        return task
+
+    return patch.dict(handler_registry.EVOLVE, {WaitStarted: start})
+
+
+@breaks("policies", 0)
+def decision_not_reported():
+    """A decision escalates without a call of `on_escalation`."""
+    return patch.object(escalation_hooks, "report", lambda *_: None)
 
 
 @breaks("projections", 35)

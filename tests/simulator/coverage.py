@@ -11,6 +11,7 @@ _KINDS = {
     "EscalationResolved": ("action",),
     "WaitStarted": ("kind",),
     "WaitEnded": ("outcome",),
+    "Spent": ("refused",),
     "ChildTold": ("order",),
     "RunEnded": ("status",),
 }
@@ -25,6 +26,10 @@ def reached_in(evidence):
             found.add(f"{row[3]} after a snapshot")
         if row[3] == "RunSnapshot":
             compacted.add(row[1])
+        if row[3] in ("ChunksWritten", "ChunksRetracted", "Spent"):
+            found.add(f"{row[3]} {'inside' if json.loads(row[8]).get('within') else 'outside'} a checkpoint")
+        if row[3] == "WaitStarted" and '"question":' in row[8] and json.loads(row[8]).get("role") == "wait":
+            found.add("concurrent question")
         if fields := _KINDS.get(row[3]):
             data = json.loads(row[8])
             found.update(f"{row[3]} {data[name]}" for name in fields if name in data)

@@ -1,5 +1,8 @@
 """The features that a seed may turn on, and how likely each is."""
 
+# What code may do both inside and outside a checkpoint.
+AGENT_WORK = ("stream", "spend", "ask")
+STREAMS = ("output", "output", "notes")
 OF_STEPS = (
     *("error", "permanent", "retry after", "slow", "step timeout", "skip", "escalate", "fallback", "pivot"),
     *("when", "each", "breaker", "key", "affinity", "tags", "remote", "failing undo", "busy undo"),
@@ -7,6 +10,7 @@ OF_STEPS = (
 ACTS = (
     *("checkpoint", "transaction", "emit", "sleep", "signal", "children"),
     *("fact", "marker", "decision", "throttle", "read", "start", "send", "differ"),
+    *AGENT_WORK,
 )
 OF_SYSTEM = ("run timeout", "hooks", "queue limits", "round robin", "trigger", "schedule", "two versions")
 OF_CLIENTS = (
@@ -69,12 +73,22 @@ THEMES = (
         *("checkpoint", "transaction", "slow", "step timeout", "error"),
         *("cancel", "busy undo", "marker", "skip", "compact"),
     ),
+    (
+        *("stream", "checkpoint", "ask", "error", "retry after", "slow"),
+        *("step timeout", "each", "skip", "cancel", "compact"),
+    ),
+    (
+        *("spend", "checkpoint", "children", "error", "slow", "step timeout"),
+        *("sleep", "busy undo", "compact", "resolve"),
+    ),
+    ("ask", "decision", "hooks", "checkpoint", "cancel", "resolve", "escalate", "busy undo"),
 )
 
 # The rest is for the seeds whose sagas are workflows, or graphs whose steps call steps.
 OPERATIONS = (
     *("start", "scope", "commit", "branches", "sleep", "signal", "read"),
-    *("children", "labels", "publish", "entity", "differ", "checkpoint"),
+    *("children", "labels", "publish", "entity", "differ", "checkpoint", "consensus"),
+    *AGENT_WORK,
 )
 OF_FUNCTIONS = (
     *("error", "permanent", "retry after", "slow", "step timeout", "skip", "escalate", "fallback", "pivot"),
@@ -84,7 +98,8 @@ OF_FUNCTIONS = (
     *("compact", "rebuild", "verify", "follow", "inspect"),
 )
 WEIGHTS |= dict.fromkeys(("start", "scope", "raise", "nested", "branches", "async", "commit"), 2) | {
-    "graph": 0.6
+    "graph": 0.6,
+    "consensus": 0.4,
 }
 THEMES_OF_FUNCTIONS = (
     ("start", "scope", "commit", "nested", "raise", "permanent", "cancel", "slow"),
@@ -97,4 +112,7 @@ THEMES_OF_FUNCTIONS = (
     ("graph", "scope", "children", "commit", "async", "branches", "resolve"),
     ("differ", "read", "async", "branches", "publish", "sleep", "checkpoint", "resolve"),
     ("slow", "step timeout", "start", "scope", "raise", "busy undo", "failing undo", "compact", "hooks"),
+    ("stream", "checkpoint", "async", "branches", "ask", "nested", "error", "slow", "continue", "cancel"),
+    ("spend", "checkpoint", "children", "continue", "nested", "slow", "step timeout", "async", "compact"),
+    ("ask", "hooks", "async", "branches", "checkpoint", "consensus", "spend", "cancel", "resolve"),
 )

@@ -4,12 +4,23 @@ Each seed turns on its own few features and faults. All at once would mostly cut
 """
 
 import random
+from itertools import count
 
 from tests.simulator.environment.faults import FAULTS
-from tests.simulator.features import ACTS, FAILURES, OF_CLIENTS, OF_STEPS, OF_SYSTEM, THEMES, WEIGHTS
+from tests.simulator.features import (
+    ACTS,
+    AGENT_WORK,
+    FAILURES,
+    OF_CLIENTS,
+    OF_STEPS,
+    OF_SYSTEM,
+    STREAMS,
+    THEMES,
+    WEIGHTS,
+)
 
 _SERVER_ONLY = ("repeated transaction", "stranger's lock")
-_OF_ASIDES = ("checkpoint", "transaction", "sleep", "signal", "children", "read", "start")
+_OF_ASIDES = ("checkpoint", "transaction", "sleep", "signal", "children", "read", "start", *AGENT_WORK)
 
 
 class Generator:
@@ -19,7 +30,7 @@ class Generator:
 
     def __init__(self, seed):
         self.seed, self.random = seed, random.Random(f"scenario {seed}")
-        self.pick = self.random.choice
+        self.pick, self.serials = self.random.choice, count(1)
         share = self.pick((0.12, 0.25, 0.4))
         self.theme = self.pick(self.themes) if self.chance(0.5) else ()
         if self.theme:
@@ -117,10 +128,37 @@ class Generator:
             "steps": steps,
             "timeout": self.pick((0.3, 0.8, 2)) if self.has("run timeout", 0.7) else None,
             "grace": self.pick((0.02, 0.3, 1)),
-            "hooks": {
-                hook: self.aside(child) for hook in ("on_end", "on_escalation") if self.has("hooks", 0.6)
-            },
+            "hooks": {hook: self.aside(child) for hook in self.hooks("on_end", "on_escalation")},
+            "budget": self.budget(),
         }
+
+    def hooks(self, *names):
+        return [each for each in names + ("on_question",) * self.has("ask") if self.has("hooks", 0.6)]
+
+    def budget(self):
+        return {"tokens": self.pick((10, 25, 60))} if self.has("spend", 0.5) else None
+
+    def agent_work(self, kind):
+        """The settings with which code writes chunks, spends or asks."""
+        pick = self.pick
+        if kind == "stream":
+            how = {"varies": pick((None, None, "text", "length")), "pause": pick((0, 0.02, 0.05))}
+            return how | {"stream": pick(STREAMS), "count": pick((1, 2, 3))}
+        if kind == "ask":
+            return {
+                "approvers": pick((None, ["ana"], ["ana", "bo"])),
+                "timeout": pick((None, None, 0.1, 0.7)),
+            }
+        # No two places spend the same amount, so the amount says where some spending comes from.
+        amount = pick((2, 5, 10)) + next(self.serials) / 1000
+        return {"amount": amount, "upfront": self.chance(0.5), "times": pick((1, 1, 2))}
+
+    def inside(self, name):
+        """What the function of a checkpoint does."""
+        kinds = [each for each in AGENT_WORK if self.has(each, 0.3 if each == "ask" else 0.6)]
+        self.random.shuffle(kinds)
+        kinds += ["usage"] * self.has("spend", 0.4)
+        return [{"kind": each, "name": f"{each} in {name}"} | self.agent_work(each) for each in kinds]
 
     def step(self, name, after, child):
         pick, has = self.pick, self.has
@@ -179,7 +217,9 @@ class Generator:
         pick = self.pick
         act = {"act": kind, "name": name, "timeout": pick((None, None, 0.1, 0.7)), "caught": self.chance(0.5)}
         if kind == "checkpoint":
-            act |= {"flaky": self.chance(0.4), "takes": pick((0.01, 0.01, 0.3))}
+            act |= {"flaky": self.chance(0.4), "takes": pick((0.01, 0.01, 0.3)), "inside": self.inside(name)}
+        elif kind in AGENT_WORK:
+            act |= self.agent_work(kind)
         elif kind == "read":
             act["of"] = pick(("fact", "marker", "time"))
         elif kind == "differ":
@@ -235,4 +275,12 @@ def _lone(name, attempts, on_failure):
         "takes": 0.05,
         "failures": {"error": 0.2, "permanent": 0.1, "slow": 0.1},
     }
-    return {"name": name, "version": None, "steps": [step], "timeout": None, "grace": None, "hooks": {}}
+    return {
+        "name": name,
+        "version": None,
+        "steps": [step],
+        "timeout": None,
+        "grace": None,
+        "hooks": {},
+        "budget": None,
+    }

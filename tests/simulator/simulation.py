@@ -6,10 +6,12 @@ from functools import partial
 from operator import itemgetter
 from types import SimpleNamespace
 
+from tests.simulator.actors.approvers import Approvers
 from tests.simulator.actors.clients import Clients
 from tests.simulator.actors.entity_clients import EntityClients
 from tests.simulator.actors.operators import Operators
 from tests.simulator.actors.processes import Fleet
+from tests.simulator.actors.readers import Readers
 from tests.simulator.scenario import Generator
 from tests.simulator.workflow_scenario import WorkflowGenerator
 from tests.simulator.world import World
@@ -28,7 +30,7 @@ _WAITING = (
     "SELECT stream, task FROM orchestrator_tasks WHERE phase = 'waiting' AND due_us IS NULL ORDER BY 1, 2"
 )
 _WAIT = """
-    SELECT data FROM orchestrator_events WHERE stream = ? AND type = 'WaitStarted'
+    SELECT version, data FROM orchestrator_events WHERE stream = ? AND type = 'WaitStarted'
     AND json_extract(data, '$.task') = ? ORDER BY version DESC LIMIT 1
 """
 
@@ -65,6 +67,7 @@ class _Story:
         self.clients = Clients(world, self.fleet)
         self.operators = Operators(world, self.fleet, self.clients)
         self.entities = EntityClients(world, self.fleet, self.clients)
+        self.readers, self.approvers = Readers(world, self.clients), Approvers(world, self.clients)
         self._errands = []
 
     def tell(self):
@@ -105,6 +108,9 @@ class _Story:
             "fact": (partial(clients.write_fact, "count"), 3),
             "trigger": (partial(clients.write_fact, "alarm"), 1),
             "decision": (clients.take_part, 6),
+            "consensus": (clients.take_part, 3),
+            "stream": (self.readers.follow, 6),
+            "ask": (self.approvers.answer_some, 8),
             "entity": (self.entities.use, 6),
             "debounce": (self.entities.start_debounced, 5),
             "lone task": (clients.standalone_task, 2),
@@ -165,7 +171,7 @@ class _Story:
         """A fact is written only if it must be, since that would hide a wake-up that was missed."""
         disk, clients, supplied = self.world.disk, self.clients, False
         for stream, task in disk.query(_WAITING):
-            for (data,) in disk.query(_WAIT, stream, task):
+            for asked, data in disk.query(_WAIT, stream, task):
                 wait = json.loads(data)
                 version = disk.versions.get(f"fact:{wait.get('topic')}", 0)
                 if wait["kind"] == "signal":
@@ -174,7 +180,9 @@ class _Story:
                     clients.give_signal(stream.removeprefix("run:"), wait["signals"][0], next(clients.marks))
                 elif wait["kind"] == "fact" and version <= wait.get("after_version", 0):
                     clients.put_fact(wait["topic"], version)
-                supplied |= wait["kind"] in ("signal", "fact") or "signals" in wait
+                elif wait["kind"] == "question":
+                    self.approvers.answer(f"{stream.removeprefix('run:')}@q{asked}", "ana")
+                supplied |= wait["kind"] in ("signal", "fact", "question") or "signals" in wait
         return supplied
 
     def _take_stock(self):
@@ -187,6 +195,7 @@ class _Story:
             operators.verify()
         if world.scenario["called"]:
             self.entities.read_all()
+        self.readers.read_all()
         if (
             "archive:files" in world.disk.versions or world.has("continue")
         ) and "run:r0" in world.disk.versions:

@@ -66,6 +66,13 @@ TO_REACH = {
         "overlapping commits",
         "commit found after its answer was lost",
     ),
+    *(
+        f"{event} {place} a checkpoint"
+        for event in ("ChunksWritten", "ChunksRetracted", "Spent")
+        for place in ("inside", "outside")
+    ),
+    *(f"answer: {outcome}" for outcome in ("ok", "Refused", "InvalidInput")),
+    *("Spent True", "concurrent question", "follow stream: ok"),
     *("server", "one writer", "lock held by a rival", "stranger's lock", "guest", "session", "stop worker"),
     *("cancel: Refused", "resolve: Refused", "report: LeaseLost", "LateResult after a snapshot"),
 }
@@ -136,7 +143,9 @@ def test_a_seed_gives_the_same_log_in_any_process_and_after_any_other_seed():
     tying = (seed for seed in count(2) if {"children", "queue limits"} <= {*generate(seed)["features"]})
     # asyncio keeps its tasks in sets too.
     racing = (seed for seed in count(2) if {"async", "branches"} <= {*generate(seed)["features"]})
-    seeds = [*dict.fromkeys([*range(2), *islice(tying, 4), *islice(racing, 3)])]
+    # Chunks are sent by a timer's thread, and their readers wait in a set.
+    streaming = (seed for seed in count(2) if {"stream", "checkpoint"} <= {*generate(seed)["features"]})
+    seeds = [*dict.fromkeys([*range(2), *islice(tying, 4), *islice(racing, 3), *islice(streaming, 3)])]
     program = f"from {__name__} import digests; print(sorted(digests({seeds[::-1]}).items()))"
     other_hashes = os.environ | {"PYTHONHASHSEED": "2" if os.environ.get("PYTHONHASHSEED") == "1" else "1"}
 

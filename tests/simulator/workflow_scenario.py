@@ -3,16 +3,26 @@
 Each operation has a name of its own, by which the function's notes and the log's events refer to it.
 """
 
-from itertools import count
-
-from tests.simulator.features import FAILURES, OF_FUNCTIONS, OPERATIONS, THEMES_OF_FUNCTIONS
+from tests.simulator.features import AGENT_WORK, FAILURES, OF_FUNCTIONS, OPERATIONS, THEMES_OF_FUNCTIONS
 from tests.simulator.scenario import Generator
 
 KEYS = ("a", "b")
 HANDLERS = 3
 # A body may hold a scope or branches, and so may theirs, down to this depth.
 _DEEPEST = 2
-_OF_STEPS = ("start", "scope", "sleep", "signal", "read", "children", "commit", "branches", "entity")
+_OF_STEPS = (
+    "start",
+    "scope",
+    "sleep",
+    "signal",
+    "read",
+    "children",
+    "commit",
+    "branches",
+    "entity",
+    "checkpoint",
+    *AGENT_WORK,
+)
 
 
 class WorkflowGenerator(Generator):
@@ -20,7 +30,7 @@ class WorkflowGenerator(Generator):
 
     def __init__(self, seed):
         super().__init__(seed)
-        self.serials, self.called = count(1), {}
+        self.called = {}
 
     def sagas(self):
         pick = self.pick
@@ -67,7 +77,7 @@ class WorkflowGenerator(Generator):
         return self.described("main", "graph", steps)
 
     def described(self, name, kind, steps):
-        hooks = {"on_end": self.helper(self.chance(0.7))} if self.has("hooks", 0.6) else {}
+        names = self.hooks("on_end", *["on_escalation"] * self.has("consensus"))
         return {
             "name": name,
             "kind": kind,
@@ -76,7 +86,8 @@ class WorkflowGenerator(Generator):
             "turns": 1,
             "timeout": self.pick((0.3, 0.8, 2)) if self.has("run timeout", 0.5) else None,
             "grace": self.pick((0.02, 0.3, 1)),
-            "hooks": hooks,
+            "hooks": {each: self.helper(self.chance(0.7)) for each in names},
+            "budget": self.budget(),
         }
 
     def function(self, name, body, is_async):
@@ -112,7 +123,7 @@ class WorkflowGenerator(Generator):
 
     def helper(self, has_body):
         """A compensation or a hook."""
-        body = self.body(1, ("start", "scope", "sleep"), {}) if has_body and self.called else []
+        body = self.body(1, ("start", "scope", "sleep", *AGENT_WORK), {}) if has_body and self.called else []
         return self.function("", body, False) | self.aside(None) | {"acts": []}
 
     def body(self, size, offered, reach, depth=0):
@@ -123,6 +134,7 @@ class WorkflowGenerator(Generator):
             "scope": depth >= _DEEPEST,
             "branches": depth >= _DEEPEST or not reach.get("is_async"),
             "differ": depth > 0,
+            "consensus": depth > 0,
         }
         kinds = [each for each in offered if self.has(each) and not excluded.get(each)]
         kinds += ["branches"] * ("branches" in kinds)
@@ -159,11 +171,16 @@ class WorkflowGenerator(Generator):
             made["signal"] = pick(("go", "go", "halt"))
         elif kind == "read":
             made["of"] = pick(("now", "uuid", "random"))
+        elif kind == "checkpoint":
+            made |= {"inside": self.inside(made["name"]), "flaky": self.has("error", 0.5)}
+            made["takes"] = pick((0, 0.01, 0.3))
+        elif kind in AGENT_WORK:
+            made |= self.agent_work(kind)
         elif kind == "children":
             made |= {"saga": reach["child"], "how": pick(("call", "call", "leave", "detach"))}
         elif kind == "entity":
             made |= {"how": pick(("call", "call", "call", "send", "delayed", "state")), "key": pick(KEYS)}
             made["handler"] = f"h{pick(reach['handlers'])}"
-        if kind in ("start", "signal", "entity"):
+        if kind in ("start", "signal", "entity", "consensus"):
             made["timeout"] = pick((None, None, None, 0.1, 0.7))
         return made

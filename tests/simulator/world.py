@@ -38,6 +38,9 @@ class World:
     def has(self, feature):
         return feature in self.scenario["features"]
 
+    def budget_of(self, saga):
+        return next(each["budget"] for each in self.scenario["sagas"] if each["name"] == saga)
+
     def new_process(self, name, kind):
         process = Process(len(self.processes), name, kind, self.scheduler.now)
         process.has_given_up_results = False
@@ -49,6 +52,7 @@ class World:
         scheduler = self.scheduler
         execution = SimpleNamespace(process=scheduler.process, outcome=None, error=None, value=None, **known)
         vars(execution).update(got={}, made={}, reads={}, caught={}, calls=[], reports=[], way=None, waits=0)
+        vars(execution).update(chunks=[], spendings=[], answers=[])
         self.executions.append(execution)
         return execution
 

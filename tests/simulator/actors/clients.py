@@ -37,15 +37,16 @@ class Clients:
         world, pick = self._world, self._pick
         key = pick([key for key in self._fleet.sagas if key[0] == "main"])
         options = {"delay": pick((None, None, None, 0.2)), "priority": pick((0, 0, 1))}
+        budget = world.budget_of("main")
 
         def start():
             if saga := world.scheduler.process.sagas.get(key):
                 with world.call("start", run=f"r{number}"), self._session() as session:
-                    self.app.start(saga, number, id=f"r{number}", session=session, **options)
+                    self.app.start(saga, number, id=f"r{number}", session=session, budget=budget, **options)
 
         def run_here():
             with world.call("start", run=f"r{number}"):
-                self.app.run(self._fleet.sagas[key], number, id=f"r{number}")
+                self.app.run(self._fleet.sagas[key], number, id=f"r{number}", budget=budget)
             self._fleet.note_exit(world.scheduler.process)
 
         if world.has("guest") and world.chance(0.6):
@@ -78,12 +79,12 @@ class Clients:
             with self._world.call("cancel", run=run, mark=mark, expected=expected):
                 self._handle(run).cancel(mark, expected_version=expected)
 
-        if run := self._some_run():
+        if run := self.some_run():
             expected = self.version_for(f"run:{run}")
             self.send("cancel", cancel)
 
     def signal(self):
-        if run := self._some_run():
+        if run := self.some_run():
             number, expected = next(self.marks), self.version_for(f"run:{run}")
             payload = self._pick((number, number, f"not a number {number}"))
             name, signal_id = (
@@ -132,7 +133,7 @@ class Clients:
         with world.call("read decision", decision=name) as call:
             call.answer = self.app.decisions.get(name).status().state
 
-    def _some_run(self):
+    def some_run(self):
         runs = self.streams("run:")
         still_open = self._world.disk.query(
             "SELECT stream FROM orchestrator_runs WHERE ended_us IS NULL ORDER BY 1"

@@ -3,14 +3,15 @@
 `execution.got` has what each checkpoint or wait gave, `reads` each answer, and `calls` each call in order.
 """
 
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from math import inf
 from types import SimpleNamespace
 
 from sqlalchemy import text
 
-from orchestrator import Conflict, Refused, Run, RunFailed
+from orchestrator import BudgetExceeded, Conflict, Refused, Run, RunFailed
 from orchestrator.durations import to_datetime
+from tests.simulator.actors.agent_work import AgentWork, finish
 
 VOTERS = ["agent0", "agent1", "ana"]
 DECISION_TIMEOUT_S = 0.5
@@ -53,6 +54,22 @@ def _waiting(world, execution, act, counts_as=1):
             raise WaitFailed from error
 
 
+@contextmanager
+def _inner_wait(world, execution):
+    """It lies before the end of its checkpoint. Once it is over, the next event is that checkpoint's."""
+    with _calling(world, execution, "wait", counts_as=0.5) as call:
+        try:
+            yield
+        except Exception:
+            execution.calls.remove(call)
+            raise
+    execution.calls.remove(call)
+
+
+def _within_budget(act):
+    return suppress(BudgetExceeded) if act["caught"] else nullcontext()
+
+
 def _reading(world, execution, name, get):
     """`truth` is what a fresh read may give, where the step can tell."""
     began = world.disk.position
@@ -90,16 +107,23 @@ def _checkpoint(world, ctx, execution, act):
     name, is_flaky = act["name"], act.get("flaky")
 
     def make():
-        call.ran = True
+        call.ran, value = True, f"{name} by {ctx.fence}"
+        work = AgentWork(world, ctx, execution, within=name, maker=value)
+        for each in act.get("inside", ()):
+            with _inner_wait(world, execution) if each["kind"] == "ask" else nullcontext():
+                finish(getattr(work, each["kind"])(each))
         if is_flaky and world.faults.are_on and world.chance(0.6):
             raise ConnectionError(f"{name} failed for {ctx.fence}")
-        execution.made[name] = f"{name} by {ctx.fence}"
+        execution.made[name] = value
         world.faults.linger("in a step", act.get("takes", 0.01) if world.faults.are_on else 0.01)
         return execution.made[name]
 
     try:
-        with _calling(world, execution, "checkpoint") as call:
+        with _within_budget(act), _calling(world, execution, "checkpoint") as call:
             execution.got[name] = ctx.checkpoint(name, make)
+    except TimeoutError as error:
+        if not act["caught"]:
+            raise WaitFailed from error
     except ConnectionError as error:
         if not is_flaky or type(error) is not ConnectionError:
             raise
@@ -153,6 +177,20 @@ def _signal(world, ctx, execution, act):
         execution.got[act["name"]] = ctx.wait_for(act["signal"], act["timeout"], act["name"], kind)
 
 
+def _stream(world, ctx, execution, act):
+    finish(AgentWork(world, ctx, execution).stream(act))
+
+
+def _spend(world, ctx, execution, act):
+    with _within_budget(act):
+        finish(AgentWork(world, ctx, execution).spend(act))
+
+
+def _ask(world, ctx, execution, act):
+    with _waiting(world, execution, act):
+        finish(AgentWork(world, ctx, execution).ask(act))
+
+
 def _start(world, ctx, execution, act):
     """The input says which task asks."""
     with _calling(world, execution, "start") as call:
@@ -171,7 +209,9 @@ def _children(world, ctx, execution, act):
 
     def spawn(name, after=()):
         with _calling(world, execution, "spawn"):
-            return ctx.spawn(name, saga, after=after, detach=name in act["detached"])
+            return ctx.spawn(
+                name, saga, after=after, detach=name in act["detached"], budget=world.budget_of(saga)
+            )
 
     if how in ("call", "two waves"):
         with _waiting(world, execution, act, counts_as=2):
@@ -250,6 +290,9 @@ _ACTS = {
     "throttle": _throttle,
     "sleep": _sleep,
     "signal": _signal,
+    "stream": _stream,
+    "spend": _spend,
+    "ask": _ask,
     "start": _start,
     "send": _send,
     "children": _children,

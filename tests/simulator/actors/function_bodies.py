@@ -8,11 +8,14 @@ function's result, so the log shows on which answers the function has acted.
 
 import asyncio
 from contextlib import contextmanager
+from functools import partial
 from math import inf
 from types import SimpleNamespace
 from zlib import crc32
 
-from orchestrator import Refused, RunFailed, StepFailed
+from orchestrator import BudgetExceeded, Refused, RunFailed, StepFailed
+from tests.simulator.actors.agent_work import AgentWork, finish
+from tests.simulator.actors.context_calls import DECISION_TIMEOUT_S, VOTERS
 
 DELAY_S = 0.3
 
@@ -21,16 +24,11 @@ class Declined(Exception):
     """A function's own error."""
 
 
-FORESEEN = (StepFailed, RunFailed, TimeoutError, Refused, Declined)
+class Garbled(Exception):
+    """The error of a checkpoint's function, which another try may not meet."""
 
 
-def finish(coroutine):
-    """Runs a coroutine that never suspends."""
-    try:
-        coroutine.send(None)
-    except StopIteration as end:
-        return end.value
-    raise AssertionError("A sync function has awaited something.")
+FORESEEN = (StepFailed, RunFailed, TimeoutError, Refused, BudgetExceeded, Declined, Garbled)
 
 
 class Pass:
@@ -39,6 +37,7 @@ class Pass:
     def __init__(self, world, code, ctx, execution, *, is_async):
         self._world, self._code, self._ctx, self._execution = world, code, ctx, execution
         self._is_async = is_async
+        self._work = partial(AgentWork, world, ctx, execution, is_async=is_async)
 
     async def run(self, body, seen, scopes=()):
         for operation in body:
@@ -69,7 +68,7 @@ class Pass:
         finally:
             execution.waits -= 1
 
-    async def _ask(self, method, *arguments, of=None, **options):
+    async def _use(self, method, *arguments, of=None, **options):
         """Calls a method of `ctx`, or its async form."""
         owner = self._ctx if of is None else of
         if self._is_async:
@@ -93,16 +92,16 @@ class Pass:
         for member in operation["members"]:
             with self._noting(member, note.scopes, is_started=True):
                 if member["op"] == "children":
-                    handles.append(await self._ask("spawn", member["name"], member["saga"], 0))
+                    handles.append(await self._spawn(member))
                 else:
                     step = self._code.steps[member["step"]]
                     handles.append(step.start(self._ctx, member["name"], dict(seen)))
         if how == "gather":
-            return [_brief(each) for each in await self._ask("gather", handles, timeout)]
+            return [_brief(each) for each in await self._use("gather", handles, timeout)]
         if how == "first":
-            return [_brief(await self._ask("first", handles, timeout))]
+            return [_brief(await self._use("first", handles, timeout))]
         if how == "select":
-            chosen = await self._ask("select", *operation["signals"], *handles, timeout=timeout)
+            chosen = await self._use("select", *operation["signals"], *handles, timeout=timeout)
             if isinstance(chosen.source, str):
                 return {"signal": chosen.source, "payload": chosen.value}
             winner = operation["members"][handles.index(chosen.source)]["name"]
@@ -145,46 +144,82 @@ class Pass:
 
     async def _commit(self, operation, seen, note):
         if self._execution.may_commit:
-            await self._ask("commit")
+            await self._use("commit")
 
     async def _sleep(self, operation, seen, note):
-        await self._ask("sleep", operation["seconds"])
+        await self._use("sleep", operation["seconds"])
 
     async def _signal(self, operation, seen, note):
-        payload = await self._ask("wait_for", operation["signal"], operation["timeout"])
+        payload = await self._use("wait_for", operation["signal"], operation["timeout"])
         return {"signal": operation["signal"], "payload": payload}
 
     async def _read(self, operation, seen, note):
         """A read counts only once something is stored after it, and the next answer may come before that."""
         value = str(getattr(self._ctx, operation["of"])())
-        await self._ask("sleep", 0)
+        await self._use("sleep", 0)
         return value
 
     async def _checkpoint(self, operation, seen, note):
-        return await self._ask("checkpoint", operation["name"], lambda: f"made by {self._ctx.fence}")
+        world, name = self._world, operation["name"]
+
+        async def make():
+            value = f"made by {self._ctx.fence}"
+            work = self._work(within=name, maker=value)
+            for each in operation["inside"]:
+                await getattr(work, each["kind"])(each)
+            await work.pause(operation["takes"])
+            if operation["flaky"] and world.faults.are_on and world.chance(0.5):
+                raise Garbled(name)
+            return value
+
+        return await self._use("checkpoint", name, make if self._is_async else lambda: finish(make()))
+
+    async def _stream(self, operation, seen, note):
+        await self._work().stream(operation)
+
+    async def _spend(self, operation, seen, note):
+        return await self._work().spend(operation)
+
+    async def _ask(self, operation, seen, note):
+        return await self._work().ask(operation)
+
+    async def _consensus(self, operation, seen, note):
+        """Unless its members agree in time, it escalates."""
+        name = f"{self._ctx.idempotency_key} consensus {operation['name']}"
+        options = {
+            "members": VOTERS,
+            "proposal": "yes",
+            "authorities": ["boss"],
+            "timeout": DECISION_TIMEOUT_S,
+        }
+        await self._use("consensus", name, of=self._ctx.decisions, **options)
+        return (await self._use("decision", name, operation["timeout"])).choice
 
     async def _labels(self, operation, seen, note):
-        await self._ask("set_labels", stage=operation["name"], answers=len(seen))
+        await self._use("set_labels", stage=operation["name"], answers=len(seen))
 
     async def _publish(self, operation, seen, note):
-        await self._ask("publish", "stage", {"at": operation["name"], "seen": dict(seen)})
+        await self._use("publish", "stage", {"at": operation["name"], "seen": dict(seen)})
 
     async def _children(self, operation, seen, note):
-        name, saga, how = operation["name"], operation["saga"], operation["how"]
-        child = await self._ask("spawn", name, saga, 0, detach=how == "detach")
-        return _brief((await self._ask("gather", [child]))[0]) if how == "call" else None
+        child = await self._spawn(operation)
+        return _brief((await self._use("gather", [child]))[0]) if operation["how"] == "call" else None
+
+    async def _spawn(self, operation):
+        options = {"detach": operation["how"] == "detach", "budget": self._world.budget_of(operation["saga"])}
+        return await self._use("spawn", operation["name"], operation["saga"], 0, **options)
 
     async def _entity(self, operation, seen, note):
         """The input says which task asks, and with which operation."""
         till, how = self._ctx.entity(self._code.till, operation["key"]), operation["how"]
         arguments = operation["handler"], f"{self._ctx.idempotency_key} {operation['name']}"
         if how == "state":
-            state = await self._ask("state", of=till)
-            await self._ask("sleep", 0)
+            state = await self._use("state", of=till)
+            await self._use("sleep", 0)
             return state.get("calls", [])
         if how == "call":
-            return _brief(await self._ask("call", *arguments, of=till, timeout=operation["timeout"]))
-        return (await self._ask("send", *arguments, of=till, delay=DELAY_S if how == "delayed" else None)).id
+            return _brief(await self._use("call", *arguments, of=till, timeout=operation["timeout"]))
+        return (await self._use("send", *arguments, of=till, delay=DELAY_S if how == "delayed" else None)).id
 
 
 def _brief(result):

@@ -4,7 +4,16 @@ from contextlib import contextmanager
 
 from greenlet import GreenletExit
 
-from orchestrator import LeaseLost, Permanent, Refused, RetryAfter, RunFailed, StoreError
+from orchestrator import (
+    BudgetExceeded,
+    LeaseLost,
+    Permanent,
+    Question,
+    Refused,
+    RetryAfter,
+    RunFailed,
+    StoreError,
+)
 from orchestrator.worker.context.control_flow_exceptions import StoredDataMismatch, Suspended
 from tests.simulator.actors import context_calls
 
@@ -13,6 +22,7 @@ OUTCOMES = (
     (RetryAfter, "retry after"),
     (Permanent, "permanent"),
     (StoredDataMismatch, "mismatch"),
+    (BudgetExceeded, "over budget"),
     # A wait's outcome is stored, so another attempt would meet it again.
     (context_calls.WaitFailed, "failed wait"),
     (ConnectionError | TimeoutError | RunFailed | StoreError | LeaseLost | Refused, "error"),
@@ -37,6 +47,12 @@ def duration_of(world, action, fate):
 
 def result_of(step, fence):
     return step["name"] if step["same_result"] else f"{step['name']} by {fence}"
+
+
+def told_to_hook(subject):
+    if isinstance(subject, Question):
+        return {"question": subject.id, "about": subject.subject}
+    return {"status": str(subject.status), "told": subject.error.message if subject.error else ""}
 
 
 class Steps:
@@ -65,9 +81,9 @@ class Steps:
         return undo
 
     def hook(self, action):
-        def hook(ctx, status):
+        def hook(ctx, subject):
             with self._executing(ctx) as execution:
-                execution.status = str(status.status)
+                vars(execution).update(told_to_hook(subject))
                 self._perform(ctx, execution, action, action["acts"])
 
         return hook

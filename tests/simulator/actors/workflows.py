@@ -6,9 +6,10 @@ from contextlib import contextmanager
 from greenlet import GreenletExit
 
 from orchestrator import Entity, Saga, step, workflow
-from tests.simulator.actors.function_bodies import FORESEEN, Pass, finish
+from tests.simulator.actors.agent_work import finish
+from tests.simulator.actors.function_bodies import FORESEEN, Pass
 from tests.simulator.actors.sagas import action_options, breaker_of
-from tests.simulator.actors.steps import OUTCOMES, duration_of, fate_of, meet, rarely_failing
+from tests.simulator.actors.steps import OUTCOMES, duration_of, fate_of, meet, rarely_failing, told_to_hook
 
 _OUTCOMES = (*OUTCOMES, (FORESEEN, "error"), (asyncio.CancelledError, "cancelled"))
 # A workflow's input is its run's number, plus this for each time that it has continued as new.
@@ -97,7 +98,7 @@ class Code:
         return with_arguments if takes_arguments else lambda ctx, result: undo(ctx, result)
 
     def _hook(self, described):
-        return lambda ctx, status: finish(self._run(ctx, described, status=str(status.status)))
+        return lambda ctx, subject: finish(self._run(ctx, described, **told_to_hook(subject)))
 
     def _fallback(self, described):
         stand_in = rarely_failing(described) | {"body": [], "is_async": False}

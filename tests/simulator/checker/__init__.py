@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from tests.simulator.checker import (
     books,
+    budgets,
     claims,
     continuity,
     entities,
@@ -23,8 +24,10 @@ from tests.simulator.checker import (
     passes,
     pending_undos,
     progress,
+    questions,
     record,
     replays,
+    streams,
     undo_order,
     undoing,
     waiting,
@@ -32,6 +35,11 @@ from tests.simulator.checker import (
 from tests.simulator.checker.history import History
 from tests.simulator.checker.policies import policies_hold
 
+_OF_AGENTS = {
+    "streams": streams.readers_get_what_has_succeeded,
+    "budgets": budgets.spending_is_counted_once,
+    "questions": questions.an_answer_belongs_to_its_question,
+}
 OF_GRAPHS = {
     "rule 1": forward.the_graph_gates_steps,
     "rule 2": claims.writes_are_fenced,
@@ -54,6 +62,7 @@ OF_GRAPHS = {
     "rule 19": progress.nothing_begins_after_a_cancel,
     "rule 20": ownership.a_task_owns_what_it_starts,
     "rule 21": final_status.what_ran_late_is_undone_again,
+    **_OF_AGENTS,
     "policies": policies_hold,
     "log": record.the_log_is_whole,
     "liveness": liveness.all_comes_to_rest,
@@ -72,6 +81,7 @@ OF_WORKFLOWS = {
     "rule 28": books.the_books_balance,
     "rule 29": continuity.a_run_keeps_its_input_and_signals,
     "rule 30": continuity.a_burst_gives_one_run,
+    **_OF_AGENTS,
     "policies": policies_hold,
     "projections": record.projections_agree_with_the_log,
     "log": record.the_log_is_whole,

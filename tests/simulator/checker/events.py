@@ -12,13 +12,14 @@ class Event:
     """Its data are its attributes. The log leaves out those that have these defaults."""
 
     task = index = of = undoes = child = seconds = signal = topic = key = id = run = None
-    arguments = call = function = None
+    arguments = call = function = budget = overrun = None
     input = result = payload = choice = lineage = source = None
     role, fault, queue, scope, reason = "do", "error", "default", "task", ""
+    within = ""
     attempt = 1
     checkpoints = unconsumed = MappingProxyType({})
     delay = retry_in = after_version = version = 0
-    revoked = gated = outside = detached = continues = False
+    revoked = gated = outside = detached = continues = refused = False
     children = after = emitted = calls = names = signals = forgets = ()
 
     def __init__(self, row, commit):

@@ -51,6 +51,22 @@ class Task:
     def all(self, *kinds):
         return [event for event in self.events if event.what in kinds]
 
+    @property
+    def is_workflow(self):
+        """Whether it runs the function of a workflow or of an entity's handler."""
+        return self.role == "do" and not self.caller and self.run.spec.get("kind", "graph") != "graph"
+
+    def executions(self):
+        return [each for claim in self.claims for each in claim.executions]
+
+    def stored_calls(self):
+        """The events that store its `ctx` calls, in order."""
+        own = self.all(*_CALLS, "LabelsSet", "ValuePublished", "WorkCommitted")
+        begun = [each.enqueued for each in self.calls] + [
+            first(each.all("WaitStarted")) for each in self.waits
+        ]
+        return sorted(own + begun, key=lambda event: event.pos)
+
     def has_heard_of(self, child, begun, ended):
         """Whether the child's end was known as this wait ended. News comes in order, within a commit too."""
         news = [each for each in self.all("ChildEnded", "ChildReopened") if each.child == child.id]

@@ -11,14 +11,18 @@ def all_functions_come_to_rest(history, expect):
     still_open = [task for task in history.tasks if not task.closed]
     is_with_person = any(
         last(task.all("TaskEscalated", "EscalationResolved")).what == "TaskEscalated" for task in still_open
-    )
+    ) or bool(_undecided(history))
     if history.scenario["answers_all"] or not is_with_person:
         for run in history.runs:
             is_over = run.status_before(NEVER.pos) and all(task.closed for task in run.tasks.values())
             expect(is_over, "unless a person is awaited, every workflow and handler ends", run.events[-1])
     for task in still_open:
         latest = last(task.all("TaskEscalated", "EscalationResolved", "WaitStarted", "WaitEnded"))
-        is_waiting = latest.what == "WaitStarted" and latest.seconds is None and latest.kind != "signal"
+        is_waiting = (
+            latest.what == "WaitStarted"
+            and latest.seconds is None
+            and latest.kind not in ("signal", "question")
+        )
         expect(
             is_waiting or latest.what == "TaskEscalated",
             "an open call waits for a person, or for other work",
@@ -33,11 +37,14 @@ def _check_no_mishap(evidence, expect):
     expect(not strange, "user code meets only the errors that it should", None, strange)
 
 
+def _undecided(history):
+    decisions = history.named("decision:")
+    return {name for name, events in decisions.items() if events[-1].what == "DecisionEscalated"}
+
+
 def all_comes_to_rest(history, expect):
     _check_no_mishap(history.evidence, expect)
-    undecided = {
-        name for name, events in history.named("decision:").items() if events[-1].what == "DecisionEscalated"
-    }
+    undecided = _undecided(history)
     for run in history.runs:
         if run.parent is None:
             _check_family(history, run.family(), undecided, expect)

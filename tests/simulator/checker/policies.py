@@ -3,6 +3,7 @@
 from itertools import pairwise
 
 from tests.simulator.checker.events import first, last
+from tests.simulator.checker.queries import is_overdue
 
 
 def policies_hold(history, expect):
@@ -12,6 +13,10 @@ def policies_hold(history, expect):
     _check_starts(history, expect)
     for run in history.runs:
         _check_hooks(run, expect)
+    for name, events in history.named("decision:").items():
+        run = history.by_id[events[0].run]
+        if "on_escalation" in run.spec["hooks"]:
+            _check_decision_hook(history, run, name, events, expect)
 
 
 def _check_queue(history, name, expect):
@@ -88,6 +93,24 @@ def _check_starts(history, expect):
     for number, event in enumerate(fired):
         is_new = all(each.run != event.run for each in fired[:number])
         expect(is_new and event.run in history.by_id, "a schedule fires once for a time", event)
+
+
+def _check_decision_hook(history, run, name, events, expect):
+    """An escalation that a person has resolved at once needs no call."""
+    reports = [each for each in run.of_kind["DecisionEscalationReported"] if each.decision == name]
+    hooks = run.of_step["on_escalation", "hook"]
+    for event in (each for each in events if each.what == "DecisionEscalated"):
+        own, closed = (
+            [each for each in reports if each.escalation == event.seq],
+            first(events, after=event.pos),
+        )
+        is_excused = closed and not is_overdue(history, event, 0, closed)
+        expect(len(own) == 1 or (not own and is_excused), "an escalated decision is reported once", event)
+    told = [hook for hook in hooks if any(f"Decision {name!r}" in each.told for each in hook.executions())]
+    unknown = [hook for hook in hooks if not hook.executions()]
+    if reports or told:
+        is_once = len(told) <= len(reports) <= len(told) + len(unknown)
+        expect(is_once, "on_escalation is called once for an escalated decision", events[0], len(told))
 
 
 def _check_hooks(run, expect):

@@ -25,6 +25,7 @@ from unittest.mock import patch
 
 import orchestrator.app.orchestrator  # noqa: F401 (imports every module that a simulation runs)
 from orchestrator import OrchestratorError, backoff, clock
+from orchestrator.engine.chunk_notifier import Watch
 from orchestrator.observability import error_text
 from orchestrator.worker import event_loop, paused_passes, poller, settings
 from tests.simulator.actors.function_bodies import FORESEEN
@@ -103,6 +104,7 @@ class Isolation:
                 local=threads.Local,
                 current_thread=current_fiber,
                 Lock=on_fibers(threads.Lock),
+                RLock=on_fibers(threads.RLock),
                 Event=on_fibers(threads.Event),
                 Thread=on_fibers(threads.Thread),
             ),
@@ -166,6 +168,8 @@ def isolated():
         # Loops that begin and end in any order do not put back the hooks that they have found.
         stack.callback(sys.set_asyncgen_hooks, *sys.get_asyncgen_hooks())
         stack.enter_context(patch.object(error_text, "traceback_of", _unless_foreseen))
+        # Readers wait in a set, where their order would depend on their addresses.
+        stack.enter_context(patch.object(Watch, "__hash__", lambda _: 0))
         # A simulated worker has few slots, and its commits should still overlap.
         stack.enter_context(patch.object(poller, "_MIN_OVERLAPPING_REPORTS", 1))
         stack.enter_context(patch.multiple(logger, handlers=[_Complaints(isolation)], propagate=False))

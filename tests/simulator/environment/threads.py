@@ -48,6 +48,24 @@ class Lock(_Waitable):
     __enter__, __exit__ = acquire, release
 
 
+class RLock(Lock):
+    _owner, _depth = None, 0
+
+    def acquire(self, blocking=True, timeout=-1):
+        if self._owner is not current_fiber() and not super().acquire(blocking, timeout):
+            return False
+        self._owner, self._depth = current_fiber(), self._depth + 1
+        return True
+
+    def release(self, *_):
+        self._depth -= 1
+        if not self._depth:
+            self._owner = None
+            super().release()
+
+    __enter__, __exit__ = acquire, release
+
+
 class Event(_Waitable):
     _is_set = False
 
