@@ -271,7 +271,9 @@ def test_the_middlewares_approvals_are_questions(started, provider, mode, interr
 def test_an_approval_that_times_out_is_a_denial(started, provider):
     provider.script = calling(Call("book_city", {"city": "Oslo"}))
     agent = create_agent(model(), [tool(book)], middleware=[HumanInTheLoopMiddleware({"book_city": True})])
-    assert "Nobody approved it in time." in ended(*started(invoking(durable(agent, timeout=60), "async")))
+    assert "Nobody approved it in time." in ended(
+        *started(invoking(durable(agent, approval_timeout=60), "async"))
+    )
     assert effects() == []
 
 

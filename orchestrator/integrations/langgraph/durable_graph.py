@@ -14,7 +14,7 @@ from langchain_core.runnables.config import merge_configs
 from langgraph.pregel import Pregel
 from langgraph.types import Command, StateSnapshot
 
-from orchestrator.durations import Duration, timeout_or_none
+from orchestrator.durations import Duration, seconds
 from orchestrator.errors import DefinitionError, short_repr
 from orchestrator.integrations.langgraph.graph_copies import Graph, changed_copy
 from orchestrator.integrations.langgraph.models import ModelWatcher
@@ -42,13 +42,13 @@ def durable(
     *,
     stream: str | None = "output",
     approvers: Iterable[str] | None = None,
-    timeout: Duration | None = None,
+    approval_timeout: Duration | None = None,
 ) -> G:
     """Returns a copy of a compiled graph or an agent that is durable inside a run, and unchanged outside one.
 
     Inside a run, each node, model call and tool call is recorded, and each interrupt becomes a question.
-    The text of the models' answers goes to the run's stream of the name `stream`. `approvers` and `timeout`
-    apply to the questions, as for `ctx.ask`.
+    The text of the models' answers goes to the run's stream of the name `stream`. `approvers` and
+    `approval_timeout` apply to the questions, as for `ctx.ask`.
     """
     if not isinstance(graph, Pregel):
         advice = " Call its compile() first." if hasattr(graph, "compile") else ""
@@ -63,7 +63,7 @@ def durable(
     options = Options(
         None if stream is None else check_name(stream, "The stream's name", DefinitionError),
         None if approvers is None else tuple(check_names(approvers, "An approver", DefinitionError)),
-        timeout_or_none(timeout),
+        None if approval_timeout is None else seconds(approval_timeout, "approval_timeout"),
     )
     changed = copy.copy(graph)
     changed.__class__ = _durable_class(getattr(graph, "_plain_class", type(graph)), options)
