@@ -28,7 +28,8 @@ from orchestrator.events.plan import Plan
 from orchestrator.limits import check_name
 from orchestrator.queries import run_search, runs
 from orchestrator.queries.entity_calls import EntityCall
-from orchestrator.queries.escalations import parse_id
+from orchestrator.queries.escalations import EscalationFilter, parse_id
+from orchestrator.queries.escalations import search as search_escalations
 from orchestrator.queries.questions import QuestionFilter
 from orchestrator.queries.questions import parse_id as parse_question_id
 from orchestrator.queries.run_search import RunFilter, RunSummary, no_such_run
@@ -401,6 +402,12 @@ class Access:
     def count_questions(self, criteria: QuestionCriteria) -> int:
         """Returns how many of the open questions that the caller may read match `criteria`."""
         return question_reports.count_open(self.app, self._question_filter(criteria, None))
+
+    def inbox_counts(self, limit: int) -> tuple[int, int]:
+        """Counts the open escalations, up to `limit`, and the open questions that the caller may read."""
+        wanted = EscalationFilter(limit=limit, restriction=self.caller.restriction)
+        escalated = self.app._runtime.database.read(lambda connection: search_escalations(connection, wanted))
+        return len(escalated), self.count_questions(QuestionCriteria())
 
     def answer(self, question_id: str, value: Any, by: str | None, reason: str) -> str:
         """Answers a question under the name `by`, which defaults to the token's, and returns that name.

@@ -183,13 +183,15 @@ def start_runs(
     *,
     ignore_delay: bool = False,
     debounce: Debounce | None = None,
+    budget: Mapping[str, Any] | None = None,
 ) -> list[str]:
     """Starts a run for each request, all in one transaction, and returns the runs' ids.
 
     Repeating an existing run's id normally raises `Conflict` if any option differs. With `ignore_delay`, the
     start delay is left out of that comparison. `debounce` goes with a single request.
     """
-    prepared = start.prepare(app._runtime, app._runtime.registry.find(saga), requests, labels, delay_s)
+    program = app._runtime.registry.find(saga)
+    prepared = start.prepare(app._runtime, program, requests, labels, delay_s, budget=budget)
     if debounce is not None:
         prepared = start.prepare_debounced(prepared, debounce)
     return (start.with_any_delay(prepared) if ignore_delay else prepared).start()

@@ -4,14 +4,13 @@ None of them checks permissions. `app.authorization` does that.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from datetime import datetime
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
 from orchestrator.app import escalations
-from orchestrator.app.claim import ClaimReporter
 from orchestrator.app.escalations import Escalation, ResolutionInput
 from orchestrator.app.orchestrator import Orchestrator
 from orchestrator.app.run import SIGNIFICANT_EVENTS, Run
@@ -158,19 +157,6 @@ def open_escalation(app: Orchestrator, escalation_id: str) -> Escalation:
 def resolve_escalation(app: Orchestrator, escalation_id: str, resolution: ResolutionInput) -> None:
     """Applies an operator's action to the escalation with this id, without first loading its details."""
     escalations.resolve_one(app._runtime, escalation_id, resolution)
-
-
-def claim_field(app: Orchestrator, claim: ClaimReporter, field: str) -> Any:
-    """Returns the `input`, `item`, `labels`, `result` or `results` that came with a claimed task."""
-    state, task = claim.read_task()
-    readers: dict[str, Callable[[], Any]] = {
-        "input": lambda: codec_metadata.remove(state.input),
-        "item": lambda: codec_metadata.remove(state.item_of(task)),
-        "labels": lambda: state.labels,
-        "result": lambda: app.artifact(task.subject),
-        "results": lambda: {name: app.artifact(state.steps[name].result()) for name in task.node.after},
-    }
-    return readers[field]()
 
 
 def bid(decision: Decision, bidder: str, cost: float, offers: Mapping[str, Any], reason: str) -> None:

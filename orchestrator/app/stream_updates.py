@@ -46,6 +46,13 @@ class UpdateReader:
     ) -> None:
         self._runtime, self._max_bytes = app._runtime, max_bytes or MAX_UPDATE_BYTES
         self._reader = StreamReader(app._runtime, check_name(run_id, "The id"), name, after)
+        # This is true if the last update has left out chunks that were already written.
+        self.is_behind = False
+
+    @property
+    def cursor(self) -> str:
+        """The cursor after the last update that was returned."""
+        return str(self._reader.cursor)
 
     def read(self, wait_s: float | None) -> StreamUpdate:
         """Returns the next update, which is empty if nothing has changed within `wait_s`."""
@@ -59,11 +66,11 @@ class UpdateReader:
         return await asyncio.to_thread(self._update_of, page)
 
     def _update_of(self, page: StreamPage) -> StreamUpdate:
-        values, size = list[Any](), 0
+        values, size, self.is_behind = list[Any](), 0, False
         for chunk in page.chunks:
             if (size := size + len(to_json(chunk.value)) + 1) > self._max_bytes and values:
                 # The rest is read again when it is wanted, so that a slow reader holds little memory.
-                cursor = page.chunks[len(values) - 1].cursor
+                cursor, self.is_behind = page.chunks[len(values) - 1].cursor, True
                 self._reader = StreamReader(self._runtime, self._reader.run_id, self._reader.name, cursor)
                 return StreamUpdate(len(page.dropped), values, cursor, ended=False)
             values.append(chunk.value)

@@ -229,6 +229,7 @@ def render_run(run: RunStatus, entity: tuple[str, str] | None = None) -> Rendera
         ("started", timestamp(run.created_at)),
         ("ended", run.ended_at and timestamp(run.ended_at)),
         ("waiting for", run.waiting_for),
+        ("spent", spending(run)),
         ("unconsumed signals", ", ".join(f"{name} ({n:,})" for name, n in run.unconsumed_signals.items())),
         ("error", _error_text(run)),
     ]
@@ -258,13 +259,29 @@ def render_runs(statuses: Sequence[RunStatus]) -> RenderableType:
         (each.id, each.saga, coloured(each.status), timestamp(each.created_at), why_not_completed(each))
         for each in statuses
     ]
-    return table_or("No runs.", ("run", "saga", "status", "started", "cause"), rows)
+    headers = "run", "saga", "status", "started", "cause"
+    if any(spent := list(map(spending, statuses))):
+        return table((*headers, "spent"), [(*row, each) for row, each in zip(rows, spent, strict=True)])
+    return table_or("No runs.", headers, rows)
 
 
 def render_counts(by_status: Counter[str]) -> Text:
     """Formats the number of runs with each status, as in `3 runs: 2 completed, 1 running`."""
     parts = [text(f"{count:,} ") + coloured(name) for name, count in by_status.most_common()]
     return text(counted(by_status.total(), "run") + (": " if parts else "")) + text(", ").join(parts)
+
+
+def spending(run: RunStatus) -> str:
+    """Says what a run and its descendants have spent, as in `tokens 120 of 1,000, requests 2`."""
+    return ", ".join(
+        f"{name} {_amount(run.spent.get(name, 0))}"
+        + (f" of {_amount(run.budget[name])}" if name in run.budget else "")
+        for name in run.budget | run.spent
+    )
+
+
+def _amount(amount: float) -> str:
+    return f"{amount:,}" if isinstance(amount, int) else f"{amount:,.12g}"
 
 
 def why_not_completed(run: RunStatus) -> str | None:
@@ -304,11 +321,15 @@ def _step_progress(step: StepStatus) -> str:
 
 
 def _show_summary(app: Orchestrator, as_json: bool) -> None:
-    from orchestrator.app import internal_api
+    from orchestrator.app import internal_api, question_reports
 
     counts, queues, workers = internal_api.count_runs(app), app.queues(), app.workers()
-    summary = Group(render_counts(counts), "", render_queues(queues), "", render_workers(workers))
-    show({"runs": counts, "queues": queues, "workers": workers}, lambda _: summary, as_json)
+    asked = question_reports.count_open(app)
+    hint = [text(f"{counted(asked, 'open question')}. See: orchestrator questions")] if asked else []
+    summary = Group(render_counts(counts), *hint, "", render_queues(queues), "", render_workers(workers))
+    show(
+        {"runs": counts, "questions": asked, "queues": queues, "workers": workers}, lambda _: summary, as_json
+    )
 
 
 def _render_moment(moment: Moment) -> RenderableType:

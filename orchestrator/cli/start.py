@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import shlex
 import sys
 from collections import Counter
 from contextlib import redirect_stdout
@@ -19,12 +20,15 @@ from orchestrator.cli.app_loader import load_app
 from orchestrator.cli.command_registration import CommandSet, Panel
 from orchestrator.cli.formatting import MAX_LISTED, coloured, short_json, table, task_label
 from orchestrator.cli.inputs.csv_files import Conventions, DateOrder, DecimalMark
-from orchestrator.cli.runs import render_counts, render_runs, why_not_completed
+from orchestrator.cli.questions import render_questions
+from orchestrator.cli.runs import render_counts, render_runs, spending, why_not_completed
 from orchestrator.cli.terminal import show, text
+from orchestrator.credential_masking import without_credentials
 from orchestrator.errors import InvalidInput
 
 if TYPE_CHECKING:
     from orchestrator import Debounce, Event, Orchestrator, RunStatus
+    from orchestrator.app.question_reports import QuestionReport
     from orchestrator.app.start import StartRequest
 
 # The progress bar checks this many open runs at a time. Workers take older runs first, so the runs that end
@@ -67,6 +71,13 @@ Labels = Annotated[
     list[str] | None,
     Option("--label", metavar="NAME=VALUE", help="A label to find the run by later. Repeatable."),
 ]
+Budget = Annotated[
+    list[str] | None,
+    Option(
+        metavar="NAME=AMOUNT",
+        help="The most that each run and its descendants may spend, such as tokens=1000. Repeatable.",
+    ),
+]
 Dates = Annotated[
     DateOrder | None,
     Option(metavar="dmy|mdy", help="Whether the day or the month is first in a CSV date such as 01/02/2026."),
@@ -89,6 +100,7 @@ def run(
     id: NewRunId = None,
     each: Each = None,
     labels: Labels = None,
+    budget: Budget = None,
     dates: Dates = None,
     decimal: Decimal = None,
     policies: flags.Policies = None,
@@ -98,24 +110,28 @@ def run(
     """Start a run, execute it in this process, and show its steps.
 
     No separate worker is needed. The command returns when the run ends, or when the run needs something
-    from outside, such as a signal or an operator.
+    from outside, such as a signal, an answer or an operator.
     """
     from orchestrator.app import internal_api
+    from orchestrator.app.question_reports import report_of
 
     _check_one_source(input, each)
-    run_labels = flags.labels(labels)
+    run_labels, limits = flags.labels(labels), flags.named_values(budget, "--budget")
     # With --json, whatever the user's code prints goes to standard error.
     with redirect_stdout(sys.stderr if as_json else sys.stdout), load_app(target, db, policies) as app:
         requests = _read_requests(app, saga, input, each, id, Conventions(dates, decimal))
-        ids = internal_api.start_runs(app, saga, requests, run_labels, ignore_delay=True)
+        ids = internal_api.start_runs(app, saga, requests, run_labels, ignore_delay=True, budget=limits)
         terminal.show_logs(logging.ERROR)
         if each is None:
             _execute_one(app, ids[0], silent=as_json)
         else:
             _execute_many(app, ids, silent=as_json)
         statuses = internal_api.run_statuses(app, ids)
+        asked = app.questions(run=ids[0], limit=MAX_LISTED) if each is None and not as_json else []
     if each is None:
         show(statuses[0], _render_outcome, as_json)
+        if asked:
+            _print_how_to_answer(list(map(report_of, asked)), ids[0], target, db)
         return int(statuses[0].status != "completed")
     show(statuses, _render_outcomes, as_json)
     return int(any(status.ended_at is None for status in statuses))
@@ -134,6 +150,7 @@ def start(
     id: NewRunId = None,
     each: Each = None,
     labels: Labels = None,
+    budget: Budget = None,
     dates: Dates = None,
     decimal: Decimal = None,
     policies: flags.Policies = None,
@@ -160,11 +177,11 @@ def start(
 
     _check_one_source(input, each)
     run_labels, delay_s = flags.labels(labels), flags.duration(delay, "--delay")
-    burst = _debounce(debounce, period, max_wait, each)
+    burst, limits = _debounce(debounce, period, max_wait, each), flags.named_values(budget, "--budget")
     # Whatever the user's code prints goes to standard error, so that a script can read the ids.
     with redirect_stdout(sys.stderr), load_app(target, db, policies) as app:
         requests = _read_requests(app, saga, input, each, id, Conventions(dates, decimal))
-        ids = internal_api.start_runs(app, saga, requests, run_labels, delay_s, debounce=burst)
+        ids = internal_api.start_runs(app, saga, requests, run_labels, delay_s, debounce=burst, budget=limits)
         statuses = internal_api.run_statuses(app, ids) if as_json else []
     if as_json:
         terminal.print_json(statuses[0] if each is None else statuses)
@@ -377,6 +394,8 @@ def _awaited(wait: dict[str, Any]) -> str:
     """Says what a task waits for, given the data of its `WaitStarted` event."""
     if wait["kind"] == "undo":
         return "the undo of a scope"
+    if wait["kind"] == "question":
+        return f"an answer to: {wait['question']['text']}"
     if wait["kind"] == "entity":
         return f"run {wait['topic']}, a call of an entity"
     sources = [
@@ -416,7 +435,17 @@ def _render_outcome(status: RunStatus) -> Text:
     if status.status == "completed":
         result = next(reversed(status.steps.values())).result
         detail = None if result is None else f"result {short_json(result)}"
-    return text(f"Run {status.id} is ") + coloured(status.status) + text(f" ({detail})" if detail else "")
+    spent = f", and has spent {spending(status)}" if status.spent else ""
+    ending = (f" ({detail})" if detail else "") + spent
+    return text(f"Run {status.id} is ") + coloured(status.status) + text(ending)
+
+
+def _print_how_to_answer(asked: list[QuestionReport], run_id: str, target: str, db: str | None) -> None:
+    """Prints the questions at which a run has stopped, and the commands that let it go on."""
+    database = "" if db is None else f" --db {shlex.quote(without_credentials(db))}"
+    questions = render_questions(asked, f" --app {shlex.quote(target)}{database}")
+    go_on = text(f"After the answer, start a worker, or repeat this command with --id {shlex.quote(run_id)}.")
+    terminal.console().print(Group(Text(), questions, go_on))
 
 
 def _render_outcomes(statuses: list[RunStatus]) -> Group:

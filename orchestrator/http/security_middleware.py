@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from ipaddress import ip_address
 from urllib.parse import quote, quote_from_bytes, unquote_to_bytes
 
+from opentelemetry import trace
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -28,7 +29,6 @@ _SECURITY_HEADERS = [
 ]
 # A stream's link is its own credential and uses no cookie, so a page of any origin may read from it.
 _ANY_ORIGIN = b"access-control-allow-origin", b"*"
-_HIDDEN_SECRET = "..."
 _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9_.-]+?)\.?)(?::[0-9]*)?")
 _PLAIN_PATH = re.compile(rb"[\w./~-]*")
 
@@ -44,11 +44,9 @@ class SecurityMiddleware:
         async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
                 message["headers"] = [*message.get("headers", ()), *_SECURITY_HEADERS]
-                if scope["path"].startswith(links := scope["root_path"] + LINK_PATH):
+                if scope["path"].startswith(scope["root_path"] + LINK_PATH):
                     message["headers"].append(_ANY_ORIGIN)
-                    # A server writes its access log from the scope, when the response starts.
-                    scope["path"] = links + _HIDDEN_SECRET
-                    scope["raw_path"] = scope["path"].encode()
+                    _hide_link(scope)
             await send(message)
 
         if scope["type"] != "http":
@@ -98,6 +96,17 @@ def allowed_hosts(given: Iterable[str]) -> set[str]:
 def _host_name(host: str) -> str | None:
     match = _HOST.fullmatch(host.lower())
     return match and (match[1] or match[2])
+
+
+def _hide_link(scope: Scope) -> None:
+    """Keeps a link's secret out of the access log and the span of an application that has mounted this one.
+
+    A web server writes its access log from the scope, when the response starts.
+    """
+    scope["path"] = f"{scope['root_path']}{LINK_PATH}..."
+    scope["raw_path"] = scope["path"].encode()
+    if "url.path" in (getattr(span := trace.get_current_span(), "attributes", None) or ()):
+        span.set_attribute("url.path", scope["path"])
 
 
 def _normalize_path(scope: Scope) -> None:

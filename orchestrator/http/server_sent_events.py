@@ -41,7 +41,7 @@ class Messages(NamedTuple):
     is_last: bool = False
 
 
-# This function waits up to some seconds for the next messages.
+# This function waits up to some seconds for the next messages. It must yield to the event loop.
 NextMessages = Callable[[float], Awaitable[Messages]]
 
 
@@ -88,8 +88,6 @@ class EventStreamResponse(Response):
             if steady() >= keep_alive_at:
                 text, keep_alive_at = text or b": alive\n\n", steady() + KEEP_ALIVE_S
             await _write(send, text)
-            # Getting a cached page does not yield to the event loop, so yield here.
-            await asyncio.sleep(0)
 
 
 async def _write(send: Send, text: bytes) -> None:

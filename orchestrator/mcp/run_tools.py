@@ -2,18 +2,23 @@
 
 from collections.abc import Callable
 from dataclasses import fields
+from functools import partial
 from typing import Annotated, Any, Literal
 
 from anyio import to_thread
 from mcp.server.mcpserver import Context
-from pydantic import Field
+from pydantic import Field, StrictFloat, StrictInt
+from pydantic_core import to_json
 
-from orchestrator.app import internal_api, server_operations
+from orchestrator.app import internal_api, question_reports, server_operations
+from orchestrator.app.authorization import QuestionCriteria
 from orchestrator.app.claim import ClaimReporter
+from orchestrator.app.claim_fields import FieldName
 from orchestrator.app.fail_fast_collections import FailFastDict, FailFastList
 from orchestrator.app.server_resources import Service
+from orchestrator.app.stream_updates import UpdateReader
 from orchestrator.errors import InvalidInput
-from orchestrator.limits import MAX_WAIT_S
+from orchestrator.limits import MAX_WAIT_S, storable
 from orchestrator.mcp.authorization import CallerResolver, ToolPermission, http_call_of
 from orchestrator.mcp.replies import MAX_REPLY_CHARS, value_part
 from orchestrator.mcp.strict_arguments import JsonValue, Offset
@@ -22,6 +27,14 @@ from orchestrator.saga.debounce import Debounce
 
 # This is longer than the usual lease, because a model takes longer than a program does.
 _LEASE_S = 300
+# This much of a reply is for its chunks or questions, and the rest for its other fields.
+_LIST_CHARS = MAX_REPLY_CHARS * 3 // 4
+_MAX_QUESTIONS = 20
+
+Budget = Annotated[
+    FailFastDict[StrictInt | StrictFloat] | None,
+    Field(description='The most that the run and its descendants may spend, such as {"tokens": 1000}.'),
+]
 
 
 class RunTools:
@@ -57,6 +70,7 @@ class RunTools:
         input: JsonValue = None,
         id: str | None = None,
         labels: FailFastDict[str | int | float] | None = None,
+        budget: Budget = None,
         debounce_key: Annotated[
             str | None, Field(description="Starts with this key give one run, which gets the last input.")
         ] = None,
@@ -73,15 +87,24 @@ class RunTools:
             debounce = Debounce(debounce_key, debounce_period, debounce_max_wait)
         elif (debounce_key, debounce_period, debounce_max_wait) != (None, None, None):
             raise InvalidInput("A debounce needs both debounce_key and debounce_period.")
-        run = self._callers.access(ctx).start(saga, input=input, id=id, labels=labels, debounce=debounce)
+        run = self._callers.access(ctx).start(
+            saga, input=input, id=id, labels=labels, debounce=debounce, budget=budget
+        )
         return self._run_reply(run.id)
 
     @ToolPermission(allows_restricted=True)
     def enqueue_task(
-        self, ctx: Context, name: str, input: JsonValue = None, queue: str = "default", id: str | None = None
+        self,
+        ctx: Context,
+        name: str,
+        input: JsonValue = None,
+        queue: str = "default",
+        id: str | None = None,
+        budget: Budget = None,
     ) -> dict[str, Any]:
         """Creates a standalone task for any agent to claim. Pass an `id` to make this safe to repeat."""
-        return self._run_reply(self._callers.access(ctx).enqueue(name, queue, input=input, id=id).id)
+        run = self._callers.access(ctx).enqueue(name, queue, input=input, id=id, budget=budget)
+        return self._run_reply(run.id)
 
     @ToolPermission(allows_restricted=True, scopes=("signal", "operate"))
     def signal_run(
@@ -119,8 +142,9 @@ class RunTools:
         """Claims the next task of a queue. It is yours for `lease` seconds, and then goes to another agent.
 
         In the reply, `results` has the results of the steps before this one. If `compensation` is true, undo
-        the work that produced `result`. `cut` lists any fields that were truncated, and read_task returns
-        those in full.
+        the work that produced `result`. `checkpoints` and `answers` have what earlier claims of the task have
+        saved and asked: go on from those. `earlier_results` has the results of the runs that this one comes
+        after. `cut` lists any fields that were truncated, and read_task returns those in full.
         """
         http_call = http_call_of(ctx)
         task = await self._service.claim_task(
@@ -178,9 +202,11 @@ class RunTools:
     def read_brief(
         self, ctx: Context, run_id: str, max_chars: Annotated[int, Field(ge=1)] = 2000
     ) -> dict[str, Any]:
-        """Returns a short summary of a run, with failures and open work first."""
+        """Returns a short summary of a run, with failures and open work first, and what it has spent."""
         run = self._callers.access(ctx).run(run_id)
-        return self._run_reply(run.id) | {"brief": run.brief(min(max_chars, MAX_REPLY_CHARS * 3 // 4))}
+        status, brief = run.status(), run.brief(min(max_chars, MAX_REPLY_CHARS * 3 // 4))
+        amounts = {"spent": status.spent, "budget": status.budget} if status.spent or status.budget else {}
+        return {"run_id": run.id, "status": status.status, **amounts, "brief": brief}
 
     @ToolPermission(allows_restricted=True)
     def read_value(
@@ -228,17 +254,82 @@ class RunTools:
         }
 
     @ToolPermission(allows_restricted=True)
+    async def read_stream(
+        self,
+        ctx: Context,
+        run_id: str,
+        name: str = "output",
+        after: Annotated[str | None, Field(description="The `cursor` of your previous call.")] = None,
+        wait: Annotated[float, Field(ge=0, le=MAX_WAIT_S, description="Seconds to wait for more.")] = 0,
+        offset: Offset = 0,
+    ) -> dict[str, Any]:
+        """Returns the next chunks of a run's output stream. Call it again with `after` until `ended` is true.
+
+        First drop the last `retracted` chunks that you have read, since their attempt failed. A very large
+        chunk comes in parts of its JSON text: keep `after` as it was until you have them all.
+        """
+        access = self._callers.access(ctx)
+        await to_thread.run_sync(access.run, run_id)
+        reader = UpdateReader(access.app, run_id, name, after, _LIST_CHARS)
+        update = await reader.aread(0)
+        if update.is_empty and wait:
+            until_closed = self._service.log_watcher.until_closed
+            update = await self._callers.long_poll(ctx, until_closed, partial(reader.aread, wait)) or update
+        reply = {"retracted": update.retracted, "cursor": update.cursor, "ended": update.ended}
+        if len(update.chunks) == 1 and len(to_json(update.chunks[0]).decode()) > _LIST_CHARS:
+            return reply | value_part(update.chunks[0], offset)
+        return reply | {"chunks": update.chunks}
+
+    @ToolPermission(allows_restricted=True, scopes=("read", "work"))
+    def list_questions(
+        self,
+        ctx: Context,
+        run_id: Annotated[
+            str | None, Field(description="Only those of this run and its descendants.")
+        ] = None,
+        saga: str | None = None,
+        approver: Annotated[str | None, Field(description="Only those that this person may answer.")] = None,
+        after: Annotated[str | None, Field(description="The `next_after` of the previous page.")] = None,
+    ) -> dict[str, Any]:
+        """Lists the open questions that runs have asked people, oldest first. Only people answer them.
+
+        read_question has the rest of a question, such as what it is about.
+        """
+        access, criteria = self._callers.access(ctx), QuestionCriteria(saga, run_id, None, approver)
+        if run_id is None:
+            # As over HTTP, an agent may look up a run that it knows of, but needs more to search all runs.
+            access.caller.require_scope(["read"])
+        found, listed, size = access.questions(criteria, after, _MAX_QUESTIONS + 1), list[dict[str, str]](), 0
+        for each in found[:_MAX_QUESTIONS]:
+            entry = {
+                "id": each.id,
+                "run_id": each.run_id,
+                "question": storable(each.question, _LIST_CHARS // 20),
+            }
+            if (size := size + len(to_json(entry))) > _LIST_CHARS and listed:
+                break
+            listed.append(entry)
+        next_after = listed[-1]["id"] if len(listed) < len(found) else None
+        return {"questions": listed, "total": access.count_questions(criteria), "next_after": next_after}
+
+    @ToolPermission(allows_restricted=True, scopes=("read", "work"))
+    def read_question(self, ctx: Context, question_id: str, offset: Offset = 0) -> dict[str, Any]:
+        """Returns a question with its subject, state and any answer. A large one comes in parts."""
+        access = self._callers.access(ctx)
+        access.check_question(question_id)
+        return value_part(question_reports.current_report(access.app, question_id), offset)
+
+    @ToolPermission(allows_restricted=True)
     def read_task(
         self,
         ctx: Context,
         claim_id: str,
-        field: Literal["input", "item", "labels", "result", "results"],
+        field: FieldName,
         offset: Offset = 0,
     ) -> dict[str, Any]:
         """Returns a field of your task that claim_task truncated. It comes in parts of its JSON text."""
-        access = self._callers.access(ctx)
-        claim = self._service.find_claim(access, claim_id)
-        return value_part(server_operations.claim_field(access.app, claim, field), offset)
+        claim = self._service.find_claim(self._callers.access(ctx), claim_id)
+        return value_part(claim.read_field(field), offset)
 
     async def _report(
         self, ctx: Context, claim_id: str, action: Callable[[ClaimReporter], None]

@@ -192,3 +192,21 @@ def test_a_database_that_fails_is_503(serve, tmp_path):
 def test_only_an_application_can_be_served(given):
     with pytest.raises(DefinitionError, match="Expected an Orchestrator"):
         create_app(given)
+
+
+def test_every_start_takes_a_budget_and_a_status_has_what_was_spent(serve, make_app):
+    http = serve(app := make_app(one_step(lambda ctx: ctx.spend("tokens", 7))))
+    budget = {"tokens": 10, "usd": 0.5}
+    starts = {
+        "/runs": {"saga": "saga"},
+        "/run-batches": {"saga": "saga", "inputs": [1]},
+        "/tasks": {"name": "t"},
+    }
+    for path, body in starts.items():
+        http.do(path, **body, budget=budget)
+        for wrong in ({"tokens": -1}, {"tokens": "10"}, {"tokens": True}, {"": 1}, 10):
+            problem(http.send_json(path, **body, budget=wrong), 422, "invalid_input", "budget")
+    app.drain()
+
+    found = [(each["budget"], each["spent"]) for each in http.read("/runs")]
+    assert found == [(budget, {}), (budget, {"tokens": 7}), (budget, {"tokens": 7})]

@@ -21,8 +21,10 @@ def test_no_request_gets_a_5xx(serve, make_app, monkeypatch):
     drained(app, one_step(declined, on_failure="escalate"), id="x")
     app.decisions.vote("x", voters=["admin", "x"], timeout=3600, default="x", authorities=["admin"])
     app.enqueue("x")
+    app.run(one_step(lambda ctx: ctx.ask("x", type=list[int]).value, name="asking"))
     # Made-up ids would all be 404, so every other request names what is there.
     there = {"claims": http.do("/claims")["id"], "escalations": app.escalations()[0].id}
+    there["questions"] = app.questions()[0].id
     schema = schemathesis.openapi.from_dict(http.read(f"{http.root}/openapi.json"))
     operations, statuses = [each.ok() for each in schema.get_all_operations()], set()
     assert len(operations) > 50

@@ -152,6 +152,7 @@ def test_a_reader_that_takes_nothing_is_dropped_and_holds_up_nobody(serve, app, 
         eventually(lambda: waiters(http))
         say(*chunks)
         eventually(lambda: not waiters(http))
+        monkeypatch.setattr("orchestrator.http.server_sent_events.STALL_S", PATIENCE_S)
         say(END)
         with http.follow(OUTPUT) as frames:
             assert applied(each["data"] for each in frames) == chunks

@@ -10,6 +10,7 @@ import pytest
 
 from orchestrator import Queue, Saga
 from orchestrator.mcp import create_server
+from orchestrator.mcp.claim_tools import ClaimTools
 from orchestrator.mcp.coordination_tools import CoordinationTools
 from orchestrator.mcp.entity_tools import EntityTools
 from orchestrator.mcp.run_tools import RunTools
@@ -66,7 +67,7 @@ def test_every_route_and_tool_has_a_rule_for_restricted_tokens(http, app):
     assert guarded(http) == {
         f"{method} {each.path_format}" for each in http.api.routes if each.check for method in each.methods
     }
-    methods = vars(RunTools) | vars(EntityTools) | vars(CoordinationTools)
+    methods = vars(RunTools) | vars(ClaimTools) | vars(EntityTools) | vars(CoordinationTools)
     with_rule = {name for name, method in methods.items() if hasattr(method, "permission")}
     assert {tool.name for tool in asyncio.run(create_server(app).list_tools())} == with_rule
 
@@ -116,6 +117,9 @@ def test_no_tool_shows_or_changes_what_is_anothers(world, holder, app, reach):
         ("enqueue_task", {"name": "t", "queue": "far"}),
         ("signal_run", run | {"name": "go"}),
         ("read_brief", run),
+        ("read_stream", run),
+        ("list_questions", run),
+        ("read_question", {"question_id": "theirs-0@q3"}),
         ("read_value", run | {"what": "input"}),
         ("read_decision", decision),
         ("vote", decision | {"choice": "yes"}),

@@ -1,5 +1,6 @@
 """This module has the routes that return events, as pages or as a stream of server-sent events."""
 
+import asyncio
 from typing import Annotated
 
 from fastapi import Depends, Header, Query
@@ -125,6 +126,8 @@ def _events_response(call: CallContext, after: int, next_page: NextPage) -> Resp
 
     async def next_messages(wait_s: float) -> Messages:
         nonlocal after
+        # Getting a cached page does not yield to the event loop, so yield here.
+        await asyncio.sleep(0)
         text, after, _ = await next_page(after, wait_s)
         return Messages(text)
 

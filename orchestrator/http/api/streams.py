@@ -27,8 +27,6 @@ from orchestrator.limits import MAX_STREAM_LINK_S
 
 routes = RouteGroup("streams")
 
-schema_name("StreamUpdate")(StreamUpdate)
-
 Cursor = Annotated[
     str | None, Query(description="The `cursor` of the previous update. The default is the stream's start.")
 ]
