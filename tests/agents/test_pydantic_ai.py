@@ -231,6 +231,15 @@ def test_concurrent_runs_of_one_agent_keep_their_own_answers(provider, make_agen
     assert (len(provider.requests), len(effects())) == (6, 3)
 
 
+def test_a_named_model_is_built_once_for_a_run_of_the_agent(provider, make_agent, app, monkeypatch):
+    provider.script, built, build = calling(Call("weather", {"city": "Oslo"})), [], OpenAIProvider.__init__
+    monkeypatch.setattr(
+        OpenAIProvider, "__init__", lambda *args, **kwargs: built.append(build(*args, **kwargs))
+    )
+    run = app.run(chat_with(make_agent(weather, model="openai-chat:gpt-test")))
+    assert (run.result(0), len(provider.requests), len(built)) == ("sunny in Oslo", 2, 1)
+
+
 def test_each_run_of_an_agent_may_bring_its_own_model(provider, make_agent, make_model, replayed):
     provider.script, agent, given = lambda request: request.model, make_agent(), []
 
@@ -309,6 +318,7 @@ def test_the_log_grows_in_step_with_the_conversation(provider, make_agent, app):
 def test_a_killed_worker_repeats_no_finished_call_and_every_booking_is_undone(provider, program, app):
     loaded = program("""
         from pydantic_ai import Agent
+        from pydantic_ai.models.openai import OpenAIChatModel
 
         from orchestrator import Permanent, step, workflow
         from orchestrator.integrations.pydantic_ai import SagaDurability, tool
@@ -327,7 +337,8 @@ def test_a_killed_worker_repeats_no_finished_call_and_every_booking_is_undone(pr
             note("weather")
             return "sunny"
 
-        agent = Agent("openai-chat:gpt-test", tools=[tool(book), weather], capabilities=[SagaDurability()])
+        model = OpenAIChatModel("gpt-test")
+        agent = Agent(model, tools=[tool(book), weather], capabilities=[SagaDurability()])
 
         @workflow
         async def trip(ctx):
@@ -674,9 +685,13 @@ def test_prove_finds_every_booking_undone():
 
     hold.compensate(lambda ctx, result: held.discard(ctx.forward_key))
     chat = chat_with(
-        Agent(ScriptlessModel(), tools=[tool(hold, name="hold")], capabilities=[SagaDurability()])
+        Agent(
+            ScriptlessModel(),
+            tools=[tool(hold, name="hold", requires_approval=True)],
+            capabilities=[SagaDurability()],
+        )
     )
-    assert prove(chat, check=check, reset=held.clear, budget=25).scenarios > 5
+    assert prove(chat, check=check, reset=held.clear, scenarios=15).scenarios > 5
 
 
 def test_doctor_replays_an_open_run_without_calling_the_model(provider, make_agent, make_app):

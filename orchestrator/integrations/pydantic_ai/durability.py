@@ -3,6 +3,7 @@
 import asyncio
 import sys
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Mapping
+from contextvars import ContextVar
 from copy import copy
 from dataclasses import replace
 from datetime import datetime
@@ -40,7 +41,7 @@ from pydantic_ai.durable_exec import (
     conversation_id_from_run_id,
     replay_scope,
 )
-from pydantic_ai.models import Model, ModelRequestContext
+from pydantic_ai.models import Model, ModelRequestContext, ModelResolutionContext
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.tools import AgentDepsT
 
@@ -61,6 +62,9 @@ from orchestrator.worker.context.control_flow_exceptions import (
     Suspended,
     unretryable,
 )
+
+# The name that the running model request's model was built from, if any, and that model.
+_requested: ContextVar[tuple[str | None, Model | None]] = ContextVar("requested_model", default=(None, None))
 
 
 def _unstorable(error: Exception) -> BaseException:
@@ -171,7 +175,20 @@ class SagaDurability(BaseDurabilityCapability[AgentDepsT]):
         handler: WrapModelRequestHandler,
     ) -> ModelResponse:
         self._hold(ctx, request_context.model)
-        return await super().wrap_model_request(ctx, request_context=request_context, handler=handler)
+        token = _requested.set((ctx.model_id, ctx.model if isinstance(ctx.model, Model) else None))
+        try:
+            return await super().wrap_model_request(ctx, request_context=request_context, handler=handler)
+        finally:
+            _requested.reset(token)
+
+    async def resolve_model_id(
+        self, ctx: ModelResolutionContext[AgentDepsT], *, model_id: str
+    ) -> Model | None:
+        """Gives a recorded call the model that the agent run has built, and so its open connections."""
+        requested_id, model = _requested.get()
+        if model_id == requested_id and ctx.agent is self.agent and self.in_durable_unit:
+            return model
+        return await super().resolve_model_id(ctx, model_id=model_id)
 
     async def before_model_request(
         self, ctx: RunContext[AgentDepsT], request_context: ModelRequestContext
