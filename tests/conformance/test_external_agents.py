@@ -352,6 +352,7 @@ def test_peers_are_the_live_ones_with_the_tag(app, start):
         [],
     )
     assert names("eu", queue="default") == ["cy"]
+    assert [(each.name, each.running) for each in app.peers(tag="gpu")] == [("ann", 1), ("bob", 0)]
 
 
 def test_a_remote_step_gets_the_results_that_its_run_comes_after(make_app):
