@@ -117,6 +117,6 @@ def test_a_decision_is_not_reported_again_after_compaction_or_continuing_as_new(
     run.complete("on_escalation")
     assert ("RunContinued" if continues else "RunEnded") in run.complete("main", continues=continues)
     if not continues:
-        evolve(run.state, take_snapshot(run.state, run.now_us, "hash", "archive"), run.now_us)
+        evolve(run.state, take_snapshot(run.state, run.now_us, "0" * 64, "1" * 64), run.now_us)
 
     assert run.send(report) == []

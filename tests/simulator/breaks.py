@@ -61,7 +61,7 @@ BREAKS = {}
 class Break(NamedTuple):
     """A break is one deliberate fault, and `check` names the check that must catch it.
 
-    `seed` is the first seed on which the check did so. It is tried before the others.
+    `seed` is a seed on which the check did so. It is tried before the others.
     """
 
     check: str
