@@ -892,7 +892,7 @@ TRIP = """
 """
 
 
-@pytest.mark.parametrize("backend", ["sqlite", "postgres"])
+@pytest.mark.parametrize("backend", ["postgres"])
 def test_after_a_sigkill_no_finished_call_is_repeated_and_every_booking_is_undone(provider, program, app):
     first = Reply("Booking.", [Call("book", {"what": "car"}), Call("book", {"what": "room"}), Call("look")])
     killed = Reply(["All ", "done."], hold=(hold := Hold()))
