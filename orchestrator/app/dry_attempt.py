@@ -192,7 +192,8 @@ class _DryContext(AttemptContext):
 
     def __init__(self, state: AttemptState) -> None:
         super().__init__(state)
-        self._earlier_passes = self.record = _DryRecord(state, reply_for(state.claim.task, RecordSize()))
+        vars(self)["_record"] = self.record = _DryRecord(state, reply_for(state.claim.task, RecordSize()))
+        self._earlier_passes = self.record
         vars(self)["_calls"] = _DryCalls(state, self.record)
         vars(self)["_spending"] = StepSpending(_UncountedCalls(state, self.record), self._earlier_spendings)
 

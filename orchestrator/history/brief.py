@@ -5,24 +5,37 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
+from sqlalchemy import bindparam
+
 from orchestrator.events.decoding import decode
 from orchestrator.events.descriptions import EventDetails, describe, short_json, task_name
-from orchestrator.events.envelope import Record
-from orchestrator.events.types import SignalReceived, StepCalled, TaskFailed
+from orchestrator.events.envelope import RUN_PREFIX, Record
+from orchestrator.events.types import SignalReceived, StepCalled, TaskFailed, WaitEnded
+from orchestrator.history.questions_and_spending import (
+    OUTPUT_EVENTS,
+    QuestionTracker,
+    quoted,
+    spending_in_words,
+    who_may_answer,
+)
 from orchestrator.history.task_names import step_of, workflow_of
-from orchestrator.queries import runs
+from orchestrator.queries import questions, runs
 from orchestrator.queries.projection_rows import TaskFields
-from orchestrator.queries.run_status import RunStatus, StepStatus, error_of
+from orchestrator.queries.run_status import QUESTION_PREFIX, RunStatus, StepStatus, asked_version, error_of
 from orchestrator.queries.saga_plans import Plans
 from orchestrator.rules.graph import Graph
+from orchestrator.rules.questions import question_id
 from orchestrator.rules.state_machine import WHOLE_RUN_EVENTS
 from orchestrator.saga import codec_metadata
-from orchestrator.store import log_scans
+from orchestrator.store import log, log_scans
 from orchestrator.store.connection import Connection
-from orchestrator.text import name_with_actor, printable
+from orchestrator.store.statement_builders import Query, constant
+from orchestrator.store.tables import EVENTS
+from orchestrator.text import counted, name_with_actor, printable
 
 _RECENT_EVENTS = 200
 _MAX_RECENT = 10
+_MAX_QUESTIONS = 5
 _MAX_ARGUMENT_CHARS = 60
 # These events add nothing to the run's status, with which a brief begins.
 _STATUS_EVENTS = {
@@ -58,24 +71,59 @@ _AFTER_FAILURE = {
     "completed": "its fallback stood in",
     "cancelled": "was cancelled",
 }
+_LATEST_EVENTS = Query(
+    Record,
+    log_scans.WITHOUT_LARGE_DATA.where(
+        EVENTS.c.stream == bindparam("stream"),
+        EVENTS.c.type.not_in([constant(each) for each in sorted(OUTPUT_EVENTS)]),
+    )
+    .order_by(EVENTS.c.version.desc())
+    .limit(bindparam("limit")),
+)
 
 
 def brief(connection: Connection, plans: Plans, stream: str, max_chars: int) -> str:
     """Returns a summary of the run of at most `max_chars` characters. What matters least is cut first."""
     status = runs.status(connection, plans, stream)
     graph = plans.graph(connection, runs.plans_and_children(connection, [stream])[stream][0])
-    recent = list(log_scans.of_stream(connection, stream, max(status.version - _RECENT_EVENTS, 0)))
+    latest = connection.fetch(_LATEST_EVENTS, stream=stream, limit=_RECENT_EVENTS)
+    recent = list(log_scans.with_large_data(connection, list(reversed(latest))))
     tasks, published = runs.failed_or_open_tasks(connection, stream), runs.all_published(connection, stream)
-    return _fit(_lines(status, graph, tasks, recent, published), max_chars)
+    asked = list(_question_lines(connection, status, tasks))
+    return _fit(_lines(status, graph, tasks, asked, recent, published), max_chars)
+
+
+def _question_lines(connection: Connection, status: RunStatus, tasks: list[TaskFields]) -> Iterator[str]:
+    """Yields a line for each of the run's oldest open questions."""
+    versions = sorted(
+        asked_version(task.awaits)
+        for task in tasks
+        if task.awaits and task.awaits.startswith(QUESTION_PREFIX)
+    )
+    for version in versions[:_MAX_QUESTIONS]:
+        [record] = log.of_stream(connection, RUN_PREFIX + status.id, version - 1, 1)
+        if found := questions.from_record(record, status.saga):
+            question = found.question
+            subject = "" if question.subject is None else f", about {_json(question.subject)}"
+            whom = f"{question_id(status.id, version)}, for {who_may_answer(question)}"
+            yield f"QUESTION {quoted(question)} ({whom}){subject}"
+    if len(versions) > _MAX_QUESTIONS:
+        yield f"({counted(len(versions) - _MAX_QUESTIONS, 'more open question')})"
 
 
 def _lines(
-    status: RunStatus, graph: Graph, tasks: list[TaskFields], recent: list[Record], published: dict[str, Any]
+    status: RunStatus,
+    graph: Graph,
+    tasks: list[TaskFields],
+    asked: list[str],
+    recent: list[Record],
+    published: dict[str, Any],
 ) -> Iterator[str]:
     """Yields the lines of a run's summary, the most important first.
 
-    The order is failures, open tasks, the input, published values, results from the latest back, recent
-    events, and the steps not yet reached. Recent events come before the results of all but the latest calls.
+    The order is failures, open tasks and questions, spending, the input, published values, results from the
+    latest back, recent events, and the steps not yet reached. Recent events come before the results of all
+    but the latest calls.
     """
     yield f"Run {status.id!r:.60} of saga {status.saga!r:.60} is {status.status} (version {status.version})."
     if error := status.error:
@@ -94,6 +142,9 @@ def _lines(
     yield from (_task_line(status, workflow, arguments, *group) for group in groups.values())
     if status.waiting_for:
         yield f"WAITING for {status.waiting_for}"
+    yield from asked
+    if spent := spending_in_words(status.spent, status.budget):
+        yield f"spent: {spent}"
     if status.unconsumed_signals:
         yield f"UNCONSUMED signals: {_json(status.unconsumed_signals)}"
     yield f"input: {_json(status.input)}"
@@ -113,7 +164,10 @@ def _lines(
                 earlier_calls.append(name)
             else:
                 yield _step_line(name, step)
-    events = (_recent_event_line(record, workflow) for record in reversed(recent))
+    answers = _answer_lines(recent)
+    events = (
+        answers.get(record.version) or _recent_event_line(record, workflow) for record in reversed(recent)
+    )
     yield from islice(filter(None, events), _MAX_RECENT)
     yield from (_step_line(name, status.steps[name]) for name in earlier_calls)
     if pending := [name for name, step in status.steps.items() if step.status == "pending"]:
@@ -160,6 +214,18 @@ def _step_summary(step: StepStatus) -> str:
     parts = [step.status, *[f"attempt {step.attempts}"] * (step.attempts > 1)]
     parts += [f"{count:,} items {status}" for status, count in (step.items or {}).items()]
     return ", ".join(parts + ["a late result differs"] * step.disputed)
+
+
+def _answer_lines(recent: list[Record]) -> dict[int, str]:
+    """Returns a line for each of these events that has ended a question, by the event's version."""
+    tracker, lines = QuestionTracker(), {}
+    for record in (each for each in recent if each.type in ("WaitStarted", "WaitEnded")):
+        if ending := tracker.ending(record, event := decode(record)):
+            answer = event.answer if isinstance(event, WaitEnded) else None
+            if answer and not isinstance(answer.value, bool):
+                ending = ending._replace(what=f"{ending.what} with {_json(answer.value)}")
+            lines[record.version] = f"at version {record.version}: {ending.sentence(_MAX_LINE_CHARS)}"
+    return lines
 
 
 def _recent_event_line(record: Record, workflow: str | None) -> str | None:

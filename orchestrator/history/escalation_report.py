@@ -19,6 +19,7 @@ from orchestrator.events.decoding import decode
 from orchestrator.events.descriptions import (
     ESCALATION_REASONS,
     ROLE_NOUNS,
+    Description,
     EventDetails,
     describe,
     short_json,
@@ -27,6 +28,7 @@ from orchestrator.events.envelope import Record
 from orchestrator.events.snapshots import RunSnapshot
 from orchestrator.events.types import Failure, Payload
 from orchestrator.history.log_reader import records_of_state
+from orchestrator.history.questions_and_spending import OUTPUT_EVENTS, QuestionTracker
 from orchestrator.history.task_names import workflow_of
 from orchestrator.queries.escalations import UNDECIDED
 from orchestrator.queries.run_status import RunStatus
@@ -41,10 +43,12 @@ from orchestrator.text import capitalize_first, via
 # A report stays small whatever the run's size: lists keep their latest entries, and values are cut.
 _MAX_ENTRIES = 50
 _MAX_VALUE_CHARS = 500
+# These events are the most numerous or the largest, and the report needs none of them.
+_NOT_NEEDED = {"TaskEnqueued", "StepCalled", "TaskCompleted", "ItemsListed", *OUTPUT_EVENTS}
 
 
 class Ruling(TypedDict):
-    """A `Ruling` is a choice, such as an undo or a retry, made before a failure was escalated to an operator.
+    """A `Ruling` is a choice, such as an undo, a retry or an answer, made before a failure was escalated.
 
     `by` is who chose, or None if the saga's policy did. `via` names the access token that acted on behalf of
     `by`, if the token has another name.
@@ -92,7 +96,7 @@ class Report(TypedDict):
     `failed` says what failed: `step`, `compensation`, `preparation` (of a step), `fallback`, `hook`,
     `workflow` (its own function), `decision` (such as a vote), or `run` for a run's timeout. For a call of a
     step, `step` is a name such as "charge#2", and `arguments` is JSON text. `actions` are what the operator
-    may do.
+    may do. `spent` is what the run and its descendants have spent, and `budget` has the run's own limits.
     """
 
     run_id: str | None
@@ -110,6 +114,8 @@ class Report(TypedDict):
     tried: list[Attempt]
     not_undone: list[StandingEffect]
     actions: list[str]
+    spent: dict[str, int | float]
+    budget: dict[str, int | float]
 
 
 class ReportBuilder:
@@ -119,12 +125,12 @@ class ReportBuilder:
         self._decided: list[Ruling] = []
         self._tried: dict[int, list[Attempt]] = defaultdict(list)
         self._claims: dict[int, tuple[events.TaskClaimed, str]] = {}
+        self._questions = QuestionTracker()
         stream: Stream | None = None
         for record in records_of_state(connection, stream_id):
             stream = apply_record(plans.lookup_with_connection(connection), stream, record)
             self.state: RunState = stream.state
-            # These events are the most numerous or the largest, and the report needs none of them.
-            if record.type not in ("TaskEnqueued", "StepCalled", "TaskCompleted", "ItemsListed"):
+            if record.type not in _NOT_NEEDED:
                 self._add_event(decode(record), record)
         workflow = workflow_of(self.state.graph.plan)
         effects = (
@@ -154,10 +160,14 @@ class ReportBuilder:
             tried=self._tried[task.id][-_MAX_ENTRIES:],
             not_undone=list(self._not_undone),
             actions=list(allowed_resolutions(state, task)),
+            spent=dict(state.spent),
+            budget=dict(state.budget or {}),
         )
 
     def _add_event(self, event: Payload, record: Record) -> None:
-        if isinstance(event, events.TaskClaimed):
+        if ending := self._questions.ending(record, event):
+            self._add_described(record, ending)
+        elif isinstance(event, events.TaskClaimed):
             self._claims[event.task] = event, record.actor
         elif isinstance(event, events.LeaseExpired):
             self._add_attempt(
@@ -192,13 +202,16 @@ class ReportBuilder:
         """
         workflow = workflow_of(self.state.graph.plan)
         description = describe(event, EventDetails(record.stream, record.actor, workflow=workflow))
+        self._add_described(record, description if reason is None else description._replace(reason=reason))
+
+    def _add_described(self, record: Record, description: Description) -> None:
         self._decided.append(
             Ruling(
                 at=to_datetime(record.at_us).isoformat(),
                 what=f"{capitalize_first(description.what)}.",
                 by=description.by,
                 via=description.via,
-                reason=description.reason if reason is None else reason,
+                reason=description.reason,
             )
         )
 
@@ -240,6 +253,8 @@ def decision_report(state: DecisionState, remarks: list[Remark], run: RunStatus 
         tried=[],
         not_undone=[],
         actions=list(ALLOWED_RESOLUTIONS),
+        spent=run.spent if run else {},
+        budget=run.budget if run else {},
     )
 
 

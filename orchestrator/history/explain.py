@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
 from itertools import islice
@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 from orchestrator.durations import in_words, micros, to_datetime
 from orchestrator.events import types
 from orchestrator.events.decoding import decode
-from orchestrator.events.descriptions import EventDetails, describe
+from orchestrator.events.descriptions import Description, EventDetails, describe
 from orchestrator.events.envelope import BREAKER_PREFIX, RUN_PREFIX, WORKER_PREFIX, Record
 from orchestrator.events.types import Payload
 from orchestrator.history.log_reader import LogReader
+from orchestrator.history.questions_and_spending import OUTPUT_EVENTS, QuestionTracker, spending_in_words
 from orchestrator.history.replay import Point, records_until, replay_events
 from orchestrator.history.task_names import name_of, workflow_of
 from orchestrator.history.time_breakdown import Span, Timeline
@@ -32,10 +33,11 @@ _MAX_TASKS = 10
 _MAX_INCIDENTS = 8
 _MAX_NAMED = 12
 _MAX_SIGNALS = 3
+_MAX_ANSWERS = 5
 # Every other event of a whole run gets a sentence in the explanation.
 _NOT_MILESTONES = "RunReleased", "RunSnapshot", "SignalKept"
 # Of these events, which may come any number of times, only the latest does.
-_REPEATED_MILESTONES = "RunContinued", "InputReplaced"
+_REPEATED_MILESTONES = "RunContinued", "InputReplaced", "DecisionEscalationReported"
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +63,8 @@ class Explanation:
     `spans` is the number of periods that the run's tasks spent in some state, and `timeline` has up to 200 of
     them in order of time. Failures are kept first, then the critical path, then the longest periods.
     `seconds` sums the periods of the `critical_path` by state, such as queued or running. Where a function
-    waits for a step that it has called, the path goes through that step.
+    waits for a step that it has called, the path goes through that step. `spent` has the sums that the run
+    and its descendants have spent, and `budget` the run's own limits on those.
 
     If the run has continued as new, the failures and the periods are those since it last did so.
     """
@@ -74,6 +77,8 @@ class Explanation:
     spans: int
     critical_path: list[Span]
     seconds: dict[str, float]
+    spent: dict[str, int | float]
+    budget: dict[str, int | float]
 
     def __str__(self) -> str:
         """Returns the explanation as text, one sentence on each line.
@@ -113,7 +118,18 @@ class RunAnalysis:
         for span in path:
             seconds[span.kind] = round(seconds.get(span.kind, 0) + span.seconds, 6)
         waiting = [] if self._is_past else _waiting(reader, state)
-        return Explanation(state.id, state.status, self._causes, waiting, shown, count, path, seconds)
+        return Explanation(
+            state.id,
+            state.status,
+            self._causes,
+            waiting,
+            shown,
+            count,
+            path,
+            seconds,
+            state.spent,
+            state.budget or {},
+        )
 
 
 def _waiting(reader: LogReader, state: RunState) -> list[str]:
@@ -167,11 +183,15 @@ class _Incident(NamedTuple):
     record: Record
     event: types.TaskEvent
     claim: _RecordedClaim | None
+    # The event in words, if its own data are not enough for that.
+    description: Description | None = None
 
 
 def _is_incident(event: Payload) -> bool:
     if isinstance(event, types.WaitEnded):
         return event.outcome in ("timed_out", "failed")
+    if isinstance(event, types.Spent):
+        return event.overrun is not None
     return isinstance(
         event,
         types.TaskFailed
@@ -198,7 +218,10 @@ def _incident_causes(database: Database, state: RunState, incident: _Incident) -
 
     The first describes the problem. A second describes any circuit breaker or worker that lies behind it.
     """
-    record, event, claim = incident
+    record, event, claim, description = incident
+    if description is not None:
+        yield _cause(record, str(description))
+        return
     workflow = workflow_of(state.graph.plan)
     yield _described(record, event, claim=claim.event if claim else None, workflow=workflow)
     if isinstance(event, types.TaskFailed) and event.fault == "breaker":
@@ -246,6 +269,12 @@ class _CauseChain:
         self._milestones: list[tuple[Record, Payload]] = []
         self._counts = Counter[str]()
         self._signals: deque[Cause] = deque(maxlen=_MAX_SIGNALS)
+        self._questions = QuestionTracker()
+        self._answers: deque[Cause] = deque(maxlen=_MAX_ANSWERS)
+        self._answer_count = 0
+        # The latest event that has added to what the run has spent.
+        self._spending: Record | None = None
+        self._has_spending_descendants = False
         self._forget_tasks()
 
     def _forget_tasks(self) -> None:
@@ -264,6 +293,17 @@ class _CauseChain:
 
     def add_event(self, record: Record, event: Payload, state: RunState) -> None:
         """Notes the run's next event if it helps to explain the run's status. `state` includes the event."""
+        if record.type in OUTPUT_EVENTS:
+            if isinstance(event, types.DescendantSpent) or (
+                isinstance(event, types.Spent) and not event.refused
+            ):
+                self._spending = record
+            self._has_spending_descendants |= (
+                isinstance(event, types.DescendantSpent) and event.run != state.id
+            )
+            if not _is_incident(event):
+                self._last = record
+                return
         if isinstance(event, types.TaskEvent):
             self._add_task_event(record, event, state)
         elif isinstance(event, types.SignalReceived):
@@ -291,7 +331,16 @@ class _CauseChain:
             _cause(self._undone_at[key], _undone_sentence(key[1], undone))
             for key, undone in self._undone.items()
         ]
-        own += [*self._signals, *([self._pivot] if self._pivot and self._is_past_pivot else [])]
+        if earlier := self._answer_count - len(self._answers):
+            more = f"Before that, {counted(earlier, 'more question')} had an answer."
+            answers = [
+                self._answers[0],
+                replace(self._answers[0], text=more),
+                *islice(self._answers, 1, None),
+            ]
+        else:
+            answers = list(self._answers)
+        own += [*self._signals, *answers, *([self._pivot] if self._pivot and self._is_past_pivot else [])]
         links = [(each.version, [each]) for each in own]
         went_wrong = state.undoing or state.escalated or state.abandoned
         suspects = self._with_tasks_behind(self._responsible) if went_wrong else self._incidents
@@ -306,9 +355,12 @@ class _CauseChain:
         if others := len(self._incidents) - len(tasks[:_MAX_TASKS]):
             more = f"Beside these, {counted(others, 'more task')} met a failure or a lost lease."
             chain.insert(-1, _cause(self._last, more))
-        if state.ended_us is not None and chain[0].version == self._milestones[-1][0].version:
-            return chain
-        return [_cause(self._last, f"Run {state.id!r} is {state.status}."), *chain]
+        if state.ended_us is None or chain[0].version != self._milestones[-1][0].version:
+            chain.insert(0, _cause(self._last, f"Run {state.id!r} is {state.status}."))
+        if spent := spending_in_words(state.spent, state.budget):
+            who = "It and its descendants have" if self._has_spending_descendants else "It has"
+            chain.insert(1, _cause(self._spending or self._milestones[0][0], f"{who} spent {spent}."))
+        return chain
 
     def _with_tasks_behind(self, tasks: Iterable[int]) -> dict[int, None]:
         """Returns the tasks, each followed by the called steps whose failures led to its own."""
@@ -321,8 +373,11 @@ class _CauseChain:
         return found
 
     def _add_task_event(self, record: Record, event: types.TaskEvent, state: RunState) -> None:
-        task = state.tasks[event.task]
-        if isinstance(event, types.TaskClaimed):
+        task, ending = state.tasks[event.task], self._questions.ending(record, event)
+        if ending is not None and not _is_incident(event):
+            self._answers.append(_cause(record, str(ending)))
+            self._answer_count += 1
+        elif isinstance(event, types.TaskClaimed):
             self._claims[event.task] = _RecordedClaim(record, event)
             if list(islice(state.pivots, 2)) == [task.id]:
                 self._pivot = _described(record, event, " That step is a pivot.")
@@ -335,7 +390,7 @@ class _CauseChain:
                 self._add_undone(record, "child run", event.child)
         elif _is_incident(event):
             owner = task.of if task.role == "wait" and task.of else task
-            self._incidents[owner.id].append(_Incident(record, event, self._claims.get(event.task)))
+            self._incidents[owner.id].append(_Incident(record, event, self._claims.get(event.task), ending))
             if isinstance(event, types.TaskFailed):
                 self._behind[task.id] = [call.own.id for call in _failed_calls(task, event.wait)]
                 if task.role == "fallback" and task.of:

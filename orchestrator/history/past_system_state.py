@@ -31,7 +31,7 @@ class TaskThen:
 
     `worker` was running the task, or had it assigned. `since` is the time of the task's latest event before
     that moment. `via` names the access token that claimed the task on behalf of `worker`, if the token has
-    another name.
+    another name. `question` is the text of the question whose answer the task was waiting for.
     """
 
     run_id: str
@@ -44,6 +44,7 @@ class TaskThen:
     worker: str | None
     since: datetime
     via: str | None = None
+    question: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -182,7 +183,8 @@ def _latest_by_name(prefix: str, at_us: int, connection: Connection) -> dict[str
 def _task_then(state: RunState, task: TaskState, via: str | None) -> TaskThen:
     worker = task.owner if task.phase == "running" else task.backlog
     where = state.id, task.node.name, task.role, task.index, task.action.queue
-    return TaskThen(*where, task.phase, task.attempts, worker, to_datetime(task.since_us), via)
+    question = task.wait.question.text if task.wait and task.wait.question else None
+    return TaskThen(*where, task.phase, task.attempts, worker, to_datetime(task.since_us), via, question)
 
 
 def _oldest(tasks: list[TaskThen], limit: int) -> list[TaskThen]:

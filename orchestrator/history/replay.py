@@ -11,7 +11,7 @@ from orchestrator.engine.run_stream import Stream, apply_record, replay_records
 from orchestrator.errors import NotFound
 from orchestrator.events.decoding import decode
 from orchestrator.events.envelope import RUN_PREFIX, Event, Record, to_event
-from orchestrator.events.types import Failure, Payload, Role, RunContinued, TaskEvent
+from orchestrator.events.types import Amounts, ChunksWritten, Failure, Payload, Role, RunContinued, TaskEvent
 from orchestrator.history.log_reader import LogReader, records_of_state
 from orchestrator.queries import delegated_claims
 from orchestrator.queries.run_search import no_such_run
@@ -33,8 +33,8 @@ class Point(NamedTuple):
 class Change:
     """A `Change` is one field of a run or task that differs between two points of the run's history.
 
-    Without a `step`, the field is the run's `status` or `error`. With a `step`, it belongs to one of that
-    step's tasks.
+    Without a `step`, the field is the run's `status`, its `error` or what it has `spent`. With a `step`, it
+    belongs to one of that step's tasks, whose `question` is the text of the one that it has open.
     """
 
     step: str | None
@@ -67,6 +67,8 @@ class _VisibleState(NamedTuple):
     owner: str | None = None
     result: Any = None
     error: str | None = None
+    question: str | None = None
+    spent: Amounts | None = None
 
 
 def status_at(reader: LogReader, stream: str, point: Point) -> RunStatus:
@@ -100,7 +102,8 @@ def difference(reader: LogReader, stream: str, first: Point, second: Point) -> l
 def frames(reader: LogReader, stream: str, first: Point | None, last: Point) -> Iterator[Frame]:
     """Returns each of a run's events after the point `first` and up to `last`, with the changes it caused.
 
-    A point that the run does not have raises at once, and not when the result is iterated.
+    Of consecutive events that write chunks, only the first is included. A point that the run does not have
+    raises at once, and not when the result is iterated.
     """
     history = reader.history(stream)
     return _frames(
@@ -135,7 +138,11 @@ def _frames(graphs: Graphs, history: list[Record], skipped: int) -> Iterator[Fra
     Only the tasks that an event can change are compared, so an event is cheap even in a large run.
     """
     seen: dict[int | None, _VisibleState] = {}
+    was_writing = False
     for record, event, state in replay_events(graphs, history):
+        is_repeat, was_writing = was_writing and type(event) is ChunksWritten, type(event) is ChunksWritten
+        if is_repeat:
+            continue
         now: dict[int | None, _VisibleState] = {None: _visible_run(state)}
         if isinstance(event, TaskEvent):
             task = state.tasks[event.task]
@@ -156,12 +163,15 @@ def _visible_states(state: RunState) -> dict[int | None, _VisibleState]:
 
 
 def _visible_run(state: RunState) -> _VisibleState:
-    return _VisibleState(status=state.status, error=_error_text(state.error))
+    return _VisibleState(status=state.status, error=_error_text(state.error), spent=state.spent or None)
 
 
 def _visible_task(task: TaskState) -> _VisibleState:
     where = task.node.name, task.role, task.index
-    return _VisibleState(*where, task.phase, task.attempts, task.owner, task.result, _error_text(task.error))
+    question = task.wait.question.text if task.wait and task.wait.question else None
+    return _VisibleState(
+        *where, task.phase, task.attempts, task.owner, task.result, _error_text(task.error), question
+    )
 
 
 def _error_text(error: Failure | None) -> str | None:

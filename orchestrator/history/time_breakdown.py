@@ -12,11 +12,12 @@ from orchestrator.events import types as events
 from orchestrator.events.descriptions import span_outcome
 from orchestrator.events.envelope import Record
 from orchestrator.events.types import Payload, Role
+from orchestrator.history.questions_and_spending import OUTPUT_EVENTS
 from orchestrator.limits import MAX_COUNT
 from orchestrator.rules.state import CallState, RunState, TaskState
 from orchestrator.text import via
 
-SpanKind = Literal["queued", "running", "delayed", "waiting", "escalated"]
+SpanKind = Literal["queued", "running", "delayed", "waiting", "asking", "escalated"]
 
 MAX_SPANS = 200
 # Among the items of one step, only this many spans of each kind are shown. The same goes for its calls, if
@@ -24,6 +25,8 @@ MAX_SPANS = 200
 _MAX_ITEM_SPANS = 3
 # The critical path follows steps that call steps to this depth.
 _MAX_CALL_DEPTH = 32
+# Periods of any other kind are left out if they took no time.
+_ALWAYS_SHOWN = "running", "asking"
 _SPAN_KINDS: dict[str, SpanKind] = {
     "ready": "queued",
     "running": "running",
@@ -39,6 +42,8 @@ class Span:
 
     A span that has not ended has no `outcome`, and its `seconds` are those so far. `via` names the access
     token that claimed the task on behalf of `worker`, if the token has another name.
+
+    A task is `asking` while it waits for a person to answer its `question`, and `answered_by` names who did.
     """
 
     step: str
@@ -52,6 +57,8 @@ class Span:
     outcome: str | None
     critical: bool = False
     via: str | None = None
+    question: str | None = None
+    answered_by: str | None = None
 
 
 class TaskInterval(NamedTuple):
@@ -70,6 +77,8 @@ class TaskInterval(NamedTuple):
     outcome: str | None = None
     via: str | None = None
     end_version: int = MAX_COUNT
+    question: str | None = None
+    answered_by: str | None = None
 
     @property
     def has_failed(self) -> bool:
@@ -103,6 +112,9 @@ class Timeline:
 
     def add_event(self, record: Record, event: Payload, state: RunState) -> None:
         """Updates the timeline with the run's next event. `state` is the run's state after that event."""
+        if record.type in OUTPUT_EVENTS:
+            self._task_by_version.append(self._task_by_version[-1])
+            return
         self._task_by_version.append(event.task if self._moves_a_task(event) else self._task_by_version[-1])
         cause = self._task_by_version[min(record.cause or 0, len(self._task_by_version) - 1)]
         if isinstance(event, events.RunEnded):
@@ -114,12 +126,17 @@ class Timeline:
         if isinstance(event, events.TaskEnqueued):
             self._predecessors[event.task] = cause
         task, previous = state.tasks[event.task], self._open.get(event.task)
-        kind = "waiting" if task.wait else _SPAN_KINDS.get(task.phase)
+        question = task.wait and task.wait.question
+        kind = "asking" if question else "waiting" if task.wait else _SPAN_KINDS.get(task.phase)
         if previous and previous.kind != kind:
-            if record.at_us > previous.start_us or previous.kind == "running":
+            if record.at_us > previous.start_us or previous.kind in _ALWAYS_SHOWN:
+                answer = event.answer if isinstance(event, events.WaitEnded) else None
                 self._closed[task.id].append(
                     previous._replace(
-                        end_us=record.at_us, end_version=record.version, outcome=span_outcome(event)
+                        end_us=record.at_us,
+                        end_version=record.version,
+                        outcome=span_outcome(event),
+                        answered_by=answer and answer.by,
                     )
                 )
             del self._open[task.id]
@@ -128,7 +145,14 @@ class Timeline:
         if kind and task.id not in self._open:
             worker = task.owner if kind == "running" else None
             self._open[task.id] = TaskInterval(
-                record.at_us, record.version, task, kind, task.attempts, worker, via=via(worker, record.actor)
+                record.at_us,
+                record.version,
+                task,
+                kind,
+                task.attempts,
+                worker,
+                via=via(worker, record.actor),
+                question=question and question.text,
             )
 
     def spans(self, state: RunState, now_us: int) -> tuple[list[Span], list[Span], int]:
@@ -240,7 +264,7 @@ def _through_calls(
         if rest:
             rest[-1] = rest[-1]._replace(start_us=max(rest[-1].start_us, period.end_us))
     # A caller's wait may be left with no time of its own.
-    return [each for each in merged + rest[::-1] if each.length_us or each.kind == "running"]
+    return [each for each in merged + rest[::-1] if each.length_us or each.kind in _ALWAYS_SHOWN]
 
 
 def _until(period: TaskInterval, following: TaskInterval) -> TaskInterval:
@@ -260,6 +284,8 @@ def _span(each: TaskInterval, critical: bool) -> Span:
         each.outcome,
         critical,
         each.via,
+        each.question,
+        each.answered_by,
     )
 
 

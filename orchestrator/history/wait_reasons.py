@@ -10,6 +10,7 @@ from orchestrator.durations import in_words
 from orchestrator.engine.projector import task_row
 from orchestrator.events.descriptions import list_names
 from orchestrator.events.envelope import ENTITY_PREFIX, RUN_PREFIX
+from orchestrator.history.questions_and_spending import quoted, who_may_answer
 from orchestrator.history.task_names import name_of
 from orchestrator.queries import delegated_claims, non_run_streams, queues, runs
 from orchestrator.queries.claim_blockers import ExternalBlockers
@@ -20,6 +21,7 @@ from orchestrator.queries.saga_plans import Plans
 from orchestrator.queries.workers import WorkerDirectory
 from orchestrator.rules.escalations import allowed_resolutions
 from orchestrator.rules.lanes import read_lane, shorten
+from orchestrator.rules.questions import question_id
 from orchestrator.rules.state import CallState, ChildState, RunState, TaskState, WaitState
 from orchestrator.rules.tasks import indexed_key_of, lane_of
 from orchestrator.rules.undo import awaits_undo
@@ -89,6 +91,8 @@ class _BlockerSearch:
             return task.owner
         if task.phase == "ready":
             return lane_of(task), self._is_key_full(task)
+        if task.wait and (question := task.wait.question):
+            return question.text, who_may_answer(question)
         return task.wait and (task.wait.kind, tuple(task.wait.signals), task.wait.topic)
 
     def describe_task(self, task: TaskState) -> str:
@@ -175,6 +179,9 @@ class _BlockerSearch:
         return bool(most and task.key and self._taken[task.action.queue, indexed_key_of(task)] >= most)
 
     def _awaited(self, task: TaskState, wait: WaitState) -> str:
+        if (question := wait.question) is not None:
+            id = question_id(self._state.id, wait.version)
+            return f"{who_may_answer(question)} to answer the question {quoted(question)} ({id})"
         if wait.kind == "sleep":
             return f"the end of sleep {wait.name!r}"
         if wait.kind == "fact":

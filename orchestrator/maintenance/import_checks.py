@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from datetime import UTC, datetime
-from functools import cache
+from functools import cache, lru_cache
 from graphlib import CycleError, TopologicalSorter
 from hashlib import sha256
 from itertools import groupby
@@ -18,7 +18,7 @@ from operator import attrgetter
 from typing import Any, get_args
 
 from pydantic import BaseModel
-from pydantic_core import from_json
+from pydantic_core import from_json, to_json
 
 from orchestrator.coordination.decisions import vote
 from orchestrator.coordination.decisions.rules import can_withdraw, follow_up_decision
@@ -37,10 +37,11 @@ from orchestrator.events.envelope import Record
 from orchestrator.events.facts_and_markers import TriggerSet
 from orchestrator.events.snapshots import ArchiveWritten, RunSnapshot
 from orchestrator.events.types import Payload
-from orchestrator.limits import MAX_CHILD_DEPTH, MAX_COUNT, MAX_POSITION, MAX_PRIORITY, check_name
+from orchestrator.limits import MAX_AMOUNT, MAX_CHILD_DEPTH, MAX_COUNT, MAX_POSITION, MAX_PRIORITY, check_name
 from orchestrator.maintenance.entity_checks import EntityChecker
 from orchestrator.maintenance.export_file import BadExport, ExportedFile, ExportReader
 from orchestrator.maintenance.projection_check import rows_of_run
+from orchestrator.maintenance.run_tree_checks import RunTreeChecker
 from orchestrator.queries.saga_plans import Graphs
 from orchestrator.rules import state_machine
 from orchestrator.rules.graph import Graph
@@ -76,7 +77,7 @@ _POSITIONS_PER_MASK = 1_024
 # reach the tables only as JSON, so they need no bounds.
 _USER_FIELDS = {
     *("error", "reason", "why", "default", "proposal", "tie_voter"),
-    *("cost", "offers", "require", "score"),
+    *("cost", "offers", "require", "score", "text", "refusal"),
 }
 # The types of events set no bounds on numbers, because the engine never exceeds these.
 _TIME, _POSITION = (0, 2**57), (1, 2**47)
@@ -90,6 +91,8 @@ _RANGES: dict[str, tuple[float, float]] = {
     **dict.fromkeys(("concurrency", "per_key", "max_attempts", "index", "depth"), (0, MAX_COUNT)),
     "took_us": (-_TIME[1], _TIME[1]),
     "priority": (-_MAX_TOTAL_PRIORITY, _MAX_TOTAL_PRIORITY),
+    **dict.fromkeys(("amounts", "budget"), (0, MAX_AMOUNT)),
+    "spent": (0, MAX_AMOUNT * MAX_COUNT),
     "spacing": (1e-300, MAX_SECONDS),
     "voters": (5e-324, 1e300),
 }
@@ -113,16 +116,12 @@ class ExportChecker:
         self._file_checker = _FileChecker(self._graph)
         # One bit for each position that an event has.
         self._positions = defaultdict[int, int](int)
-        # Each (root, parent, child) that only one of the parent and the child has recorded so far, and
-        # whether that one is the child.
-        self._unmatched_children: dict[tuple[str, str, str], bool] = {}
         # The standalone tasks that auctions have awarded, and that the export has not shown yet.
         self._awarded_runs: set[str] = set()
-        # Each (root, run) whose snapshot may leave out the children from before the run continued as new.
-        self._may_omit_children: set[tuple[str, str]] = set()
         # The latest run of each debounced key, until the export has shown it.
         self._debounced_runs: set[str] = set()
         self._entity_checker = EntityChecker()
+        self._tree_checker = RunTreeChecker()
 
     def run(self) -> None:
         """Checks the export, and raises `BadExport` with the first line that is invalid."""
@@ -143,11 +142,7 @@ class ExportChecker:
                 self._check_stream(stream, _decode_all(stream, self._track(items, previous_stream)))  # type: ignore[arg-type]
                 previous_stream = stream
         self._current = self._reader.line, None
-        for link, is_from_child in self._unmatched_children.items():
-            if not (is_from_child and link[:2] in self._may_omit_children):
-                raise ValueError(
-                    f"run {link[1]!r} and its child {link[2]!r} are not both in the export, or disagree"
-                )
+        self._tree_checker.finish()
         for run in self._debounced_runs:
             raise ValueError(f"a debounced start has begun the run {run!r}, which the export lacks")
         self._entity_checker.finish()
@@ -202,25 +197,13 @@ class ExportChecker:
         projector.register_row(record.stream, record.version, event, record.at_us)
 
     def _check_run(self, events: Decoded) -> None:
-        # The state forgets its children when the run continues as new, so they are taken from the events.
-        children: set[str] = set()
-
-        def noting_children() -> Decoded:
-            for record, event in events:
-                if isinstance(event, types.ChildSpawned):
-                    children.add(event.child)
+        def noting_relatives() -> Decoded:
+            for number, (record, event) in enumerate(events, 1):
+                self._tree_checker.add_event(record.stream.removeprefix(envelope.RUN_PREFIX), event, number)
                 yield record, event
 
-        state = _replay_run(noting_children(), self._graph, self._file_checker.expect_compacted_run).state
-        root = state.lineage.root if state.lineage else state.id
-        links = {(root, state.id, child): False for child in children | state.children.keys()}
-        if state.lineage:
-            links[root, state.lineage.parent, state.id] = True
-        for link, is_from_child in links.items():
-            if self._unmatched_children.pop(link, None) is None:
-                self._unmatched_children[link] = is_from_child
-        if state.snapshot_version and state.has_new_input and state.graph.plan.workflow:
-            self._may_omit_children.add((root, state.id))
+        state = _replay_run(noting_relatives(), self._graph, self._file_checker.expect_compacted_run).state
+        self._tree_checker.end_run(state)
         self._debounced_runs.discard(state.id)
         self._entity_checker.check_run(state)
         if len(state.tasks) == 1:
@@ -374,7 +357,19 @@ def _decode_all(stream: str, records: Iterable[Record]) -> Iterator[tuple[Record
         if "NaN" in record.data or "Infinity" in record.data:
             from_json(record.data, allow_inf_nan=False)
         _check_bounds(event)
+        if isinstance(event, types.WaitStarted) and event.question is not None:
+            _check_answer_schema(to_json(event.question.answer_schema))
         yield record, event
+
+
+@lru_cache(maxsize=64)
+def _check_answer_schema(schema: bytes) -> None:
+    """Raises `ValueError` unless answers can be checked against a question's JSON Schema."""
+    # This library is slow to import, and only questions need it.
+    from jsonschema import Draft202012Validator
+
+    meta = Draft202012Validator(Draft202012Validator.META_SCHEMA)
+    _require(meta.is_valid(from_json(schema)), "its answer_schema is not a valid JSON Schema")
 
 
 def _replay_plan(events: Decoded) -> Graph:

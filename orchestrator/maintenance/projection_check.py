@@ -101,7 +101,9 @@ class RowDeriver:
         if stream.startswith(envelope.DECISION_PREFIX):
             [(_, _, state)] = deque(replay(records), maxlen=1)
             has_award = state.award is not None and not state.award.ended
-            return ExpectedRows({DECISIONS: [decision_row(state)]}, state.version, stream, has_award)
+            # An `on_escalation` hook may still be due. A run knows whether its own has been called.
+            has_work = has_award or state.escalation is not None
+            return ExpectedRows({DECISIONS: [decision_row(state)]}, state.version, stream, has_work)
         if stream.startswith(envelope.MARKER_PREFIX):
             return _derive_marker(stream, records)
         [last] = deque(records, maxlen=1)

@@ -1,4 +1,4 @@
-"""This module creates the OpenTelemetry spans of runs and attempts.
+"""This module creates the OpenTelemetry spans of runs, attempts and questions.
 
 A run's first event stores the parent span, so spans from different processes all belong to the same trace.
 A call of a step likewise stores the span in which it was made.
@@ -14,11 +14,12 @@ from opentelemetry.context import Context
 from opentelemetry.trace import Link, NonRecordingSpan, Span, SpanContext, SpanKind, StatusCode, TraceFlags
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from orchestrator.events.types import Failure
+from orchestrator.events.types import Failure, WaitEnded
 from orchestrator.limits import MAX_TRACEBACK_CHARS, storable
 from orchestrator.observability.error_text import Redactor
+from orchestrator.rules.questions import question_id
 from orchestrator.rules.seeds_and_hashes import derive
-from orchestrator.rules.state import RunState, TaskState
+from orchestrator.rules.state import RunState, TaskState, WaitState
 from orchestrator.saga.retry import RetryAfter
 
 _W3C = TraceContextTextMapPropagator()
@@ -84,10 +85,31 @@ class Spans:
         """Records the span of an attempt that an external program made, after it has reported the outcome."""
         _ended(self._of_attempt(state, task, attempt, worker, since_us * 1_000), error, None)
 
+    def question(self, state: RunState, wait: WaitState, ended: WaitEnded, ended_us: int) -> None:
+        """Records the span of a question that has been answered or has timed out, without its values."""
+        assert wait.question is not None
+        own = {
+            "step": ended.step,
+            "question_id": question_id(state.id, wait.version),
+            "question": wait.question.text,
+            "outcome": ended.outcome,
+            "answered_by": ended.answer and ended.answer.by,
+        }
+        attributes = _of_run(state.graph.plan.saga, state.id) | _prefixed(own)
+        span = self._tracer.start_span(
+            f"question {state.graph.plan.saga}",
+            self._parent(state),
+            attributes=attributes,
+            start_time=wait.since_us * 1_000,
+        )
+        span.end(ended_us * 1_000)
+
     def ended(self, state: RunState) -> None:
         """Records the span that covers a whole run, after the run has ended."""
         saga = state.graph.plan.saga
         attributes = _of_run(saga, state.id) | {"orchestrator.status": state.status}
+        for kind, amounts in (("spent", state.spent), ("budget", state.budget or {})):
+            attributes |= _prefixed({f"{kind}.{name}": amount for name, amount in amounts.items()})
         span = self._tracer.start_span(
             f"run {saga}", self._parent(state), attributes=attributes, start_time=state.created_us * 1_000
         )
@@ -104,9 +126,8 @@ class Spans:
             "attempt": attempt,
             "worker": worker,
         }
-        attributes = _of_run(state.graph.plan.saga, state.id)
-        attributes |= {f"orchestrator.{name}": value for name, value in own.items() if value is not None}
-        noun = "workflow" if state.graph.plan.workflow and task.node.index == 0 else "step"
+        attributes = _of_run(state.graph.plan.saga, state.id) | _prefixed(own)
+        noun = "workflow" if state.is_workflow(task) else "step"
         name = f"{noun if task.role == 'do' else task.role} {task.node.plan.name}"
         caller = task.step_call.trace if task.step_call else None
         parent = _W3C.extract({"traceparent": caller}, Context()) if caller else self._parent(state)
@@ -135,6 +156,10 @@ spans_of = lru_cache(maxsize=1)(Spans)
 
 def _of_run(saga: str, run_id: str) -> dict[str, Any]:
     return {"orchestrator.saga": saga, "orchestrator.run_id": run_id}
+
+
+def _prefixed(attributes: dict[str, Any]) -> dict[str, Any]:
+    return {f"orchestrator.{name}": value for name, value in attributes.items() if value is not None}
 
 
 def _of_error(error: Exception, redactor: Redactor) -> dict[str, str]:

@@ -15,6 +15,7 @@ from orchestrator.rules.claims import MoveTimeout
 from tests.conformance.booking import Booking
 from tests.fuzz import exports
 from tests.helpers import ROOT, declined, drained, one_step
+from tests.maintenance import sample_agents
 from tests.rules.spec import Given, step
 
 DETAILS = EventDetails("run:one", "ana", max_value_chars=50)
@@ -133,9 +134,17 @@ def workflows_and_entities(app, clock):
     app.run(workflow(lambda ctx: ctx.first([shop.hold.start(ctx), shop.book.start(ctx, "a")]), name="race"))
 
 
+def agents(app, clock):
+    sample_agents.populate(app)
+    drained(app, sample_agents.council, 60)
+    drained(app, one_step(lambda ctx: ctx.ask("Anyone?", timeout=60), name="lonely"))
+    clock.tick(61)
+    app.drain()
+
+
 SCENES = (
     *(escalations_and_children, late_result_of_a_child, breaker, workers, decisions, registers),
-    workflows_and_entities,
+    *(workflows_and_entities, agents),
 )
 
 
@@ -195,6 +204,17 @@ def test_every_value_of_a_flag_or_an_enumeration_is_described(logged):
             for value in (True, False) if info.annotation is bool else values:
                 sentence = str(describe(EVENT_TYPES[name](**data | {field: value}), DETAILS))
                 assert sentence.endswith(".") and "None" not in sentence.replace("child run None", "")
+
+
+def test_chunks_questions_and_spending_are_put_into_words(logged):
+    sentences = {str(describe_event(event, max_value_chars=50)) for event in logged}
+
+    assert sentences >= {
+        """Step 'draft' wrote 1 chunk to stream 'output': ["no "].""",
+        "Step 'draft' had 1 chunk retracted from stream 'output'.",
+        "Step 'draft' spent 10 tokens.",
+        "Step 'editor' asked a question: What is the fee?",
+    }
 
 
 def test_a_type_without_a_description_is_refused():

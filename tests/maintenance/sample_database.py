@@ -78,7 +78,7 @@ def finish(app):
     app.get("signal").signal("approved", "yes")
     app.facts.put("price", 12, expected_version=0)
     app.decisions.get("vote").cast("ana", "go")
-    app.escalations()[0].resolve("retry", by="ana", reason="it is open again")
+    app.escalations(saga="order")[0].resolve("retry", by="ana", reason="it is open again")
     app.claim("agents", worker="agent").complete(6)
     app.drain()
 

@@ -12,7 +12,7 @@ from unittest.mock import patch
 from freezegun import freeze_time
 
 from orchestrator import Orchestrator
-from tests.maintenance import sample_database, sample_workflows
+from tests.maintenance import sample_agents, sample_database, sample_workflows
 
 folder = Path(sys.argv[1])
 folder.mkdir()
@@ -23,11 +23,18 @@ with (
     patch("orchestrator.observability.error_text.traceback_of", return_value="(left out)"),
     Orchestrator(
         folder / "stored.db",
-        sagas=[*sample_database.SAGAS, sample_database.holding, *sample_workflows.SAGAS],
+        sagas=[
+            *sample_database.SAGAS,
+            sample_database.holding,
+            *sample_workflows.SAGAS,
+            *sample_agents.SAGAS,
+        ],
         entities=[sample_workflows.cart],
         **sample_database.SETTINGS,
     ) as app,
 ):
+    sample_agents.populate(app)
+    sample_agents.escalate(app)
     sample_workflows.populate(app)
     sample_database.populate_format_2(app)
     sample_database.populate(app)

@@ -6,9 +6,9 @@ import pytest
 
 from orchestrator import Orchestrator
 from tests.helpers import ROOT
-from tests.maintenance import sample_database, sample_workflows
+from tests.maintenance import sample_agents, sample_database, sample_workflows
 
-SAGAS = *sample_database.SAGAS, sample_database.holding, *sample_workflows.SAGAS
+SAGAS = *sample_database.SAGAS, sample_database.holding, *sample_workflows.SAGAS, *sample_agents.SAGAS
 ENTITIES = [sample_workflows.cart]
 
 
@@ -20,7 +20,7 @@ def stored(request):
 def check(app, stored):
     assert app.verify((stored / "digest.txt").read_text()).faults == []
     assert app.rebuild().faults == []
-    functions = "cart.add", *(saga.name for saga in sample_workflows.SAGAS)
+    functions = "cart.add", *(saga.name for saga in (*sample_workflows.SAGAS, *sample_agents.SAGAS))
     roots = {run.id: run.status for run in app.runs() if run.parent is None and run.saga not in functions}
     if stored.name != "format-1":
         assert [roots.pop(name) for name in ("late", "holding", "spare")] == [
@@ -28,6 +28,7 @@ def check(app, stored):
             "running",
             "completed",
         ]
+        sample_agents.finish(app)
         sample_database.finish_format_2(app)
         sample_workflows.finish(app)
     assert roots == {

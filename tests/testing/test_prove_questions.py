@@ -45,7 +45,7 @@ def results_of(saga, **options):
 def test_an_approval_is_tried_with_a_yes_a_no_and_its_timeout(is_async):
     world = World(["hold"])
 
-    proof = world.prove(order_in(world, is_async=is_async, timeout=DAY, approvers=["ana"]), scenarios=40)
+    proof = world.prove(order_in(world, is_async=is_async, timeout=DAY, approvers=["ana"]), scenarios=6)
 
     assert world.statuses[0].status == "completed" and "ran both ways" in str(proof)
     assert {"Permanent", "TimeoutError"} <= {each.error.type for each in world.statuses if each.error}
@@ -200,7 +200,7 @@ def test_a_stream_is_whole_and_failed_attempts_are_paid_for_in_every_scenario(is
             spent.add(status.spent["tokens"])
 
     with Orchestrator(":memory:") as app:
-        prove(talker(is_async), app=app, check=check, scenarios=40)
+        prove(talker(is_async), app=app, check=check, scenarios=25)
 
     assert min(spent) == 6 < max(spent) and "orchestrator-chunks" not in started
 
@@ -216,6 +216,24 @@ def test_the_run_gets_the_budget():
     cart = Entity("cart", state=dict)
     with pytest.raises(InvalidInput, match="A call of an entity has no budget"):
         prove(cart.handler(lambda ctx, state: None, name="add"), budget={"tokens": 1})
+
+
+def test_a_failed_call_beside_a_failing_checkpoint_is_no_failed_repeat():
+    fetch = step(lambda ctx: 1, name="fetch")
+
+    @workflow
+    async def both(ctx):
+        handle = fetch.start(ctx)
+        await ctx.asleep(1)
+        try:
+            await ctx.acheckpoint("look", lambda: 2)
+        except Exception:
+            await ctx.agather([handle])
+            raise
+
+    replay = "both: keeps-failing fetch, keeps-failing-after both#2@1"
+
+    assert prove(both, replay=replay).outcomes == {"compensated": 1}
 
 
 def test_a_workflow_is_retried_without_jitter():

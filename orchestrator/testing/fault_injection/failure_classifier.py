@@ -59,8 +59,11 @@ class FailureClassifier:
             if _is_final_failure(claimed, report):
                 self.has_crashed |= report.wait is None
                 # If that checkpoint has been stored since, then repeating it is not what fails.
-                is_repeat = key in self._succeeded_before and self._succeeded_before[key] not in (
-                    claimed.task.calls or ()
+                # Nor is it if the function has only passed on how one of its calls or waits has ended.
+                is_repeat = (
+                    report.wait is None
+                    and key in self._succeeded_before
+                    and self._succeeded_before[key] not in (claimed.task.calls or ())
                 )
                 self.problem = self.problem or _describe_problem(claimed, report, is_repeat)
 

@@ -47,8 +47,9 @@ _DESCRIPTIONS: dict[FaultKind, str] = {
     "late-fails": "{} stalls and loses its claim, has its effect after the undo has ended, and then raises",
 }
 
+QUESTION_FAULTS = "denied", "unanswered"
 # These faults do not change an execution of a task.
-_INJECTED_ELSEWHERE = "last", "denied", "unanswered"
+_INJECTED_ELSEWHERE = "last", *QUESTION_FAULTS
 
 _ID = re.compile(r"(?=[\w-]*\d)[\w-]{16,}|\b\d+\b")
 

@@ -27,6 +27,8 @@ T = TypeVar("T")
 
 # The name of such a wait has a hash of its members, and a child's id differs in each test run.
 _WAIT_FOR_HANDLES = re.compile(r"(gather|first) [0-9a-f]{12}\b")
+# The name of a concurrent question has a hash of its subject, which may differ too.
+_CONCURRENT_QUESTION = re.compile(r"\bquestion [0-9a-f]{12}\b")
 
 
 class InjectedFault(Exception):
@@ -91,7 +93,7 @@ class FaultyContext(AttemptContext):
             return f"the call {self._new_calls[name]!r}"
         if of_handles := _WAIT_FOR_HANDLES.match(name):
             return f"the wait for {'children' if wait.children else 'handles'} ({of_handles[1]})"
-        return f"the wait {without_ids(name)!r}"
+        return f"the wait {without_ids(_CONCURRENT_QUESTION.sub('question', name))!r}"
 
     @LazyPart
     def _new_calls(self) -> dict[str, str]:

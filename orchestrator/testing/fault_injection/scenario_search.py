@@ -8,7 +8,12 @@ from collections.abc import Iterator
 from itertools import zip_longest
 from random import Random
 
-from orchestrator.testing.fault_injection.faults import FaultOpportunity, PlannedFault, Scenario
+from orchestrator.testing.fault_injection.faults import (
+    QUESTION_FAULTS,
+    FaultOpportunity,
+    PlannedFault,
+    Scenario,
+)
 from orchestrator.testing.fault_injection.scenario_checker import ScenarioChecker, ScenarioResult
 
 # The default limit grows with the number of executions in the run without faults, within these bounds.
@@ -125,7 +130,11 @@ class ScenarioSearch:
         groups: dict[tuple[str, str], list[Scenario]] = {}
         for scenario in self._random.sample(scenarios, len(scenarios)):
             groups.setdefault(candidates[scenario], []).append(scenario)
-        interleaved = [scenario for turn in zip_longest(*groups.values()) for scenario in turn if scenario]
+        # A no and a timeout are everyday outcomes of a question, so even a small sample has them.
+        in_order = [
+            groups[group] for group in sorted(groups, key=lambda group: group[0] not in QUESTION_FAULTS)
+        ]
+        interleaved = [scenario for turn in zip_longest(*in_order) for scenario in turn if scenario]
         return set(interleaved[:count])
 
     def _try(self, scenario: Scenario) -> ScenarioResult:
