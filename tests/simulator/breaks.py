@@ -82,7 +82,7 @@ def _wrapped(owner, name, wrapper):
     return patch.object(owner, name, lambda *arguments, **options: wrapper(real, *arguments, **options))
 
 
-@breaks("rule 1", 10)
+@breaks("rule 1", 0)
 def early_join():
     """A step starts once any step that it follows is done."""
 
@@ -95,19 +95,19 @@ def early_join():
     return _wrapped(tasks, "_advance_past", advance)
 
 
-@breaks("rule 2", 2)
+@breaks("rule 2", 32)
 def no_fencing():
     """Any claim's result is accepted while the task is running."""
     return patch.object(claims, "holds_claim", lambda task, fence: task.phase == "running")
 
 
-@breaks("rule 3", 16)
+@breaks("rule 3", 89)
 def no_renewal():
     """Workers do not renew their leases."""
     return patch.object(poll, "_renew", lambda *_: None)
 
 
-@breaks("rule 4", 3)
+@breaks("rule 4", 0)
 def new_key_each_attempt():
     """A retry has another idempotency key."""
     key = property(
@@ -118,7 +118,7 @@ def new_key_each_attempt():
     return patch.object(ClaimedTask, "idempotency_key", key)
 
 
-@breaks("rule 5", 48)
+@breaks("rule 5", 30)
 def tags_ignored():
     """A worker claims steps whose tags it lacks."""
     return _wrapped(
@@ -126,13 +126,13 @@ def tags_ignored():
     )
 
 
-@breaks("rule 6", 24)
+@breaks("rule 6", 7)
 def version_ignored():
     """A signal is accepted whatever version it carries."""
     return patch.object(signals, "check_version", lambda *_: None)
 
 
-@breaks("rule 7", 103)
+@breaks("rule 7", 91)
 def skip_before_undo():
     """A failed step is skipped at once, and compensated meanwhile."""
 
@@ -144,7 +144,7 @@ def skip_before_undo():
     return _wrapped(undo, "undo_failed_task", undo_failed_task)
 
 
-@breaks("rule 8", 13)
+@breaks("rule 8", 30)
 def wrong_undo_order():
     """A step is compensated without waiting for those that follow it."""
 
@@ -170,7 +170,7 @@ def failed_step_not_undone():
     return _wrapped(undo, "_mark_for_undo", mark_for_undo)
 
 
-@breaks("rule 10", 3)
+@breaks("rule 10", 115)
 def late_result_not_undone():
     """A late result is kept, but leads to no compensation."""
 
@@ -180,14 +180,14 @@ def late_result_not_undone():
     return patch.dict(handler_registry.EVOLVE, {LateResult: keep})
 
 
-@breaks("rule 11", 63)
+@breaks("rule 11", 70)
 def skipped_undo_hidden():
     """A run reads `compensated` although an operator has skipped a compensation."""
     outcome = property(lambda state: "abandoned" if state.abandoned else state.undo_outcome or "completed")
     return patch.object(RunState, "outcome", outcome)
 
 
-@breaks("rule 12", 4)
+@breaks("rule 12", 90)
 def pivot_lifted_by_any_error():
     """A pivot that has failed in any way is taken to have done nothing."""
     return patch.object(
@@ -195,13 +195,13 @@ def pivot_lifted_by_any_error():
     )
 
 
-@breaks("rule 13", 48)
+@breaks("rule 13", 37)
 def children_left_standing():
     """An undo does not reach the children."""
     return patch.object(undo, "_stop_started", lambda *_: None)
 
 
-@breaks("rule 14", 22)
+@breaks("rule 14", 1)
 def signal_counted_twice():
     """A signal's id is forgotten."""
 
@@ -212,49 +212,49 @@ def signal_counted_twice():
     return patch.dict(handler_registry.EVOLVE, {SignalReceived: receive})
 
 
-@breaks("rule 15", 4)
+@breaks("rule 15", 286)
 def reads_not_stored():
     """What a step has read is not stored with its next call."""
     return patch.object(CallRecord, "add_answer", lambda *_: None)
 
 
-@breaks("rule 16", 4)
+@breaks("rule 16", 15)
 def start_in_every_pass():
     """A start or a signal inside a step is made as it would be outside."""
     return patch.object(StepCalls, "nested_request", lambda *_, **__: nullcontext())
 
 
-@breaks("rule 17", 321)
+@breaks("rule 17", 150)
 def difference_ignored():
     """A pass goes on although it differs from the record."""
     return patch.object(CallRecord, "fail_differs", lambda *_: None)
 
 
-@breaks("rule 18", 48)
+@breaks("rule 18", 27)
 def progress_not_counted():
     """Attempts count from the task's start."""
     return patch.object(checkpoints, "note_progress", lambda *_: None)
 
 
-@breaks("rule 19", 157)
+@breaks("rule 19", 69)
 def checkpoint_after_cancel():
     """A checkpoint's function is called without checking whether the run is cancelled."""
     return patch.object(StepCalls, "require_not_cancelled", lambda *_: None)
 
 
-@breaks("rule 20", 16)
+@breaks("rule 20", 15)
 def losers_run_on():
     """A step that ends leaves the children that its waits passed over."""
     return patch.object(dropped_children, "drop", lambda *_: [])
 
 
-@breaks("rule 21", 48)
+@breaks("rule 21", 96)
 def late_error_ignored():
     """An error or a wait from a lost claim is not recorded."""
     return patch.object(late_results, "end_without_result", lambda *_: [])
 
 
-@breaks("rule 22", 14)
+@breaks("rule 22", 11)
 def calls_undone_at_once():
     """All the calls of a function are undone side by side, even those that ran one after another."""
 
@@ -278,13 +278,13 @@ def calls_undone_one_by_one():
     return _wrapped(checkpoints, "record_subtask", record)
 
 
-@breaks("rule 23", 11)
+@breaks("rule 23", 80)
 def commit_ignored():
     """An undo covers the calls that had completed before a commit."""
     return patch.object(undo, "commit", lambda state: None)
 
 
-@breaks("rule 24", 8)
+@breaks("rule 24", 32)
 def calls_forgotten_in_sleep():
     """A function that has slept makes its earlier calls again."""
 
@@ -300,13 +300,13 @@ def calls_forgotten_in_sleep():
     return patch.dict(handler_registry.EVOLVE, {WaitEnded: end})
 
 
-@breaks("rule 25", 413)
+@breaks("rule 25", 17)
 def order_not_stored():
     """An async function is given the outcomes of its calls in whatever order a pass finds them."""
     return patch.object(AsyncOutcomes, "_store_order", lambda *_: None)
 
 
-@breaks("rule 26", 8)
+@breaks("rule 26", 47)
 def handlers_overlap():
     """A call of an entity begins at once, although an earlier one is still running."""
 
@@ -317,7 +317,7 @@ def handlers_overlap():
     return patch.dict(handler_registry.DECIDE, {run.StartRun: start})
 
 
-@breaks("rule 27", 56)
+@breaks("rule 27", 89)
 @contextmanager
 def failed_handler_keeps_state():
     """A handler's changes to the state are stored although it has failed."""
@@ -340,7 +340,7 @@ def failed_handler_keeps_state():
         yield
 
 
-@breaks("rule 28", 8)
+@breaks("rule 28", 32)
 def scope_forgets_a_call():
     """The undo of a scope leaves out the first call that its block has made."""
 
@@ -351,7 +351,7 @@ def scope_forgets_a_call():
     return _wrapped(Scope, "_leave", leave)
 
 
-@breaks("rule 29", 23)
+@breaks("rule 29", 425)
 def signals_dropped_on_continue():
     """A run that continues as new loses the signals that it has not consumed."""
 
@@ -361,19 +361,19 @@ def signals_dropped_on_continue():
     return _wrapped(continuation, "continue_as_new", continue_as_new)
 
 
-@breaks("rule 30", 11)
+@breaks("rule 30", 2)
 def burst_not_joined():
     """Each debounced start begins a run of its own."""
     return patch.object(debouncing, "is_still_delayed", lambda *_: False)
 
 
-@breaks("streams", 0)
+@breaks("streams", 48)
 def failed_chunks_kept():
     """The chunks of a failed attempt stay in the stream."""
     return patch.object(unsettled_output, "unsettled_chunks", lambda task: iter(()))
 
 
-@breaks("streams", 0)
+@breaks("streams", 27)
 def chunks_repeated():
     """A function that runs again adds its chunks after those of its earlier passes."""
 
@@ -383,13 +383,13 @@ def chunks_repeated():
     return _wrapped(ChunkBuffer, "_take", take)
 
 
-@breaks("streams", 0)
+@breaks("streams", 27)
 def retraction_missed():
     """A reader who resumes is not told to drop the chunks that have been retracted meanwhile."""
     return _wrapped(chunks, "page_after", lambda real, *arguments: real(*arguments)._replace(dropped=()))
 
 
-@breaks("budgets", 0)
+@breaks("budgets", 15)
 def replay_spends_again():
     """A run does not remember what a task has spent."""
 
@@ -400,7 +400,7 @@ def replay_spends_again():
     return patch.dict(handler_registry.EVOLVE, {Spent: spent})
 
 
-@breaks("budgets", 0)
+@breaks("budgets", 15)
 def retry_is_free():
     """What a retry spends is taken for a repeat of the failed attempt's spending."""
 
@@ -411,7 +411,7 @@ def retry_is_free():
     return _wrapped(unsettled_output, "discard", discard)
 
 
-@breaks("budgets", 0)
+@breaks("budgets", 140)
 def sums_lost_on_continue():
     """A run that continues as new forgets what it has spent."""
 
@@ -422,13 +422,13 @@ def sums_lost_on_continue():
     return patch.dict(handler_registry.EVOLVE, {RunContinued: continued})
 
 
-@breaks("budgets", 0)
+@breaks("budgets", 140)
 def parents_budget_ignored():
     """A child is limited only by its own budget."""
     return _wrapped(spending, "_limiting_runs", lambda real, *arguments: real(*arguments)[:1])
 
 
-@breaks("budgets", 0)
+@breaks("budgets", 17)
 def upfront_passes_budget():
     """An amount that is paid upfront is counted although it does not fit."""
 
@@ -438,7 +438,7 @@ def upfront_passes_budget():
     return patch.dict(handler_registry.DECIDE, {budgets.Spend: spend})
 
 
-@breaks("questions", 0)
+@breaks("questions", 13)
 @contextmanager
 def anyone_answers():
     """A question takes the answer of someone who is not among its approvers."""
@@ -449,7 +449,7 @@ def anyone_answers():
         yield
 
 
-@breaks("questions", 0)
+@breaks("questions", 27)
 def answer_goes_astray():
     """An answer goes to the run's latest open question, whichever it was given to."""
 
@@ -460,7 +460,7 @@ def answer_goes_astray():
     return patch.dict(handler_registry.DECIDE, {questions.AnswerQuestion: answer})
 
 
-@breaks("questions", 0)
+@breaks("questions", 135)
 def question_not_reported():
     """A question does not reach `on_question` while an earlier call of that hook has yet to end."""
 
@@ -473,7 +473,7 @@ def question_not_reported():
     return patch.dict(handler_registry.EVOLVE, {WaitStarted: start})
 
 
-@breaks("policies", 0)
+@breaks("policies", 168)
 def decision_not_reported():
     """A decision escalates without a call of `on_escalation`."""
     return patch.object(escalation_hooks, "report", lambda *_: None)
@@ -485,19 +485,19 @@ def value_not_projected():
     return patch.object(projector, "published_rows", lambda *_: [])
 
 
-@breaks("policies", 13)
+@breaks("policies", 6)
 def limit_ignored():
     """A queue's running tasks take up none of its slots."""
     return patch.object(QueueCapacity, "_is_limited", lambda *_: False)
 
 
-@breaks("policies", 46)
+@breaks("policies", 115)
 def trust_cached_settings():
     """A transaction assumes that the queues' cached settings are current, and the database does not check."""
     return patch.object(Assumptions, "add_empty_query", lambda *_, **__: None)
 
 
-@breaks("log", 0)
+@breaks("log", 1)
 def skipped_event():
     """Compaction leaves one event out of its archive."""
     return _wrapped(
@@ -505,7 +505,7 @@ def skipped_event():
     )
 
 
-@breaks("liveness", 2)
+@breaks("liveness", 1)
 def lost_timer():
     """The timers never find the delays and waits that are due."""
 
