@@ -6,7 +6,7 @@ has the answer's class runs its validators too.
 
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from functools import cache, partial
@@ -16,6 +16,8 @@ from uuid import UUID
 from weakref import WeakValueDictionary
 
 from pydantic import TypeAdapter
+from pydantic_core import SchemaError as PatternError
+from pydantic_core import SchemaValidator, core_schema
 
 from orchestrator.errors import InvalidInput, LimitExceeded, short_repr
 from orchestrator.events.types import AskedQuestion
@@ -71,21 +73,24 @@ def with_schema(question: AskedQuestion, schema: Any, max_bytes: int) -> AskedQu
         Draft202012Validator.check_schema(stored)
     except SchemaError as error:
         raise InvalidInput(f"The answer's schema is not a valid JSON Schema: {error.message}.") from None
+    _refuse_slow_patterns(stored)
+    stored.pop("$schema", None)
     return question.model_copy(update={"answer_schema": stored})
 
 
 def check_answer(question: AskedQuestion, value: Any, what: str) -> None:
     """Raises `InvalidInput` unless an answer, as plain JSON, has the type that the question asks for."""
-    from jsonschema import Draft202012Validator
+    from jsonschema import Draft202012Validator, validators
     from jsonschema.exceptions import best_match
     from referencing import Registry
     from referencing.exceptions import Unresolvable
 
+    validator_class = validators.extend(Draft202012Validator, {"pattern": _check_pattern})  # type: ignore[no-untyped-call]
     # With an empty registry, a reference to another document is never fetched.
-    validator = Draft202012Validator(question.answer_schema, format_checker=_formats(), registry=Registry())
+    validator = validator_class(question.answer_schema, format_checker=_formats(), registry=Registry())
     problems = []
     try:
-        # pydantic accepts some patterns that `re` does not. The step itself checks those.
+        # pydantic accepts some patterns of keys that `re` does not. The step itself checks those.
         with suppress(re.error):
             for error in islice(validator.iter_errors(value), _MAX_PROBLEMS):
                 best = best_match([error]) or error
@@ -93,12 +98,45 @@ def check_answer(question: AskedQuestion, value: Any, what: str) -> None:
                 problems.append(f"{place}: {best.message}" if place else best.message)
     except (Unresolvable, RecursionError):
         raise InvalidInput(f"{what} cannot be checked, since a $ref in its schema leads nowhere.") from None
+    except OverflowError:
+        problems.append("a number is too large")
     if problems:
         raise InvalidInput(f"{what} does not fit its type: {'; '.join(problems)}. The question stays open.")
     if (kind := _class_of(question)) is not None:
         codec = codec_of(kind, what)
         if codec.json_schema(by_alias=False) == question.answer_schema:
             codec.decode_foreign(value, what)
+
+
+def _check_pattern(_: object, pattern: str, value: object, __: object) -> Iterator[Exception]:
+    """Checks text against a schema's `pattern` with pydantic's engine, which takes linear time."""
+    from jsonschema import ValidationError
+
+    # A Python type can have a pattern that only `re` knows. The step itself checks that.
+    if isinstance(value, str) and (matcher := _matcher(pattern)) and not matcher.isinstance_python(value):
+        yield ValidationError(f"{short_repr(value)} does not match {pattern!r}")
+
+
+def _matcher(pattern: str) -> SchemaValidator | None:
+    with suppress(PatternError):
+        return SchemaValidator(core_schema.str_schema(pattern=pattern))
+    return None
+
+
+def _refuse_slow_patterns(schema: Any) -> None:
+    """Refuses the parts of an external agent's schema that could take exponential time to match."""
+    pending = [schema]
+    for part in pending:
+        if isinstance(part, dict):
+            pattern = part.get("pattern")
+            is_slow = isinstance(pattern, str) and _matcher(pattern) is None
+            # A part that names its own `$schema` would be checked by the library's own `pattern`.
+            if is_slow or "patternProperties" in part or ("$schema" in part and part is not schema):
+                raise InvalidInput(
+                    "The answer's schema may not have patternProperties, an inner $schema, or a pattern that "
+                    "looks ahead, looks behind or refers to a group."
+                )
+        pending += part.values() if isinstance(part, dict) else part if isinstance(part, list) else ()
 
 
 def _class_of(question: AskedQuestion) -> type | None:

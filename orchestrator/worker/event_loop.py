@@ -249,7 +249,11 @@ class Loop:
     def has_clients(self) -> bool:
         """Returns whether a connection, lock or queue in this process is bound to the loop, or may yet be."""
         gc.collect()
-        for each in gc.get_objects():
+        kinds: list[type] = list(_LOOP_BOUND_TYPES)
+        for kind in kinds:
+            kinds += type.__subclasses__(kind)
+        # `gc.get_objects` would also hold any tuple that the blocked thread is building, and so make it fail.
+        for each in gc.get_referrers(*kinds):
             if issubclass(type(each), _LOOP_BOUND_TYPES):
                 # asyncio cannot be asked for an object's loop, so this looks at what the object refers to.
                 referents = [*gc.get_referents(each), *getattr(each, "__dict__", {}).values()]

@@ -206,3 +206,17 @@ def test_a_bad_question_fails_its_step_at_once(app, arguments, words):
 
     status = app.run(workflow(lambda ctx: ask(ctx), name="asking")).status()
     assert (words in status.error.message, status.steps["ask"].attempts) == (True, 1)
+
+
+def test_no_pattern_or_number_in_a_schema_stalls_or_breaks_the_one_who_answers(app):
+    app.enqueue("ask")
+    claim = app.claim(worker="agent")
+    for slow in ({"pattern": "(?=a)"}, {"patternProperties": {"(a+)+$": {}}}):
+        with pytest.raises(InvalidInput, match="may not have"):
+            claim.ask("Which?", schema=slow)
+    claim.ask("Which?", schema={"pattern": "^(a+)+$", "multipleOf": 0.1})
+    [question] = app.questions()
+    for value, words in (("a" * 100 + "b", "does not match"), (10**400, "too large")):
+        with pytest.raises(InvalidInput, match=words):
+            question.answer(value, by="ana")
+    question.answer("aaa", by="ana")
