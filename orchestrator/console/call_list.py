@@ -16,6 +16,7 @@ from orchestrator.events import types as events
 from orchestrator.events.decoding import decode
 from orchestrator.events.envelope import Record
 from orchestrator.history.task_names import name_of
+from orchestrator.limits import storable
 from orchestrator.rules.state import RunState, TaskState
 from orchestrator.saga import codec_metadata
 from orchestrator.text import json_text
@@ -24,6 +25,7 @@ PAGE = 100
 # A page that is opened at one entry has this many entries before it.
 _CONTEXT = 10
 _PREVIEW_CHARS = 100
+_QUESTION_CHARS = 200
 _MAX_SOURCES = 8
 _LISTED_EVENTS = {
     *("StepCalled", "ChildSpawned", "ChildEnded", "WaitStarted", "WaitEnded"),
@@ -257,6 +259,7 @@ def _wait(tree: _Tree, entry: _Entry) -> dict[str, Any]:
     wait = {
         "wait": began.kind,
         "name": began.name,
+        "question": began.question and storable(began.question.text, _QUESTION_CHARS),
         "sources": sources[:_MAX_SOURCES],
         "more_sources": max(len(sources) - _MAX_SOURCES, 0),
         "seconds": began.seconds,
@@ -269,6 +272,7 @@ def _wait(tree: _Tree, entry: _Entry) -> dict[str, Any]:
     return wait | {
         "status": ended.outcome.replace("_", " ") if ended.outcome in _FAILED_WAITS else "completed",
         "winner": ended.signal or ended.child or (ended.call and call_name(ended.call)),
+        "answer": ended.answer and {"by": ended.answer.by, "value": _preview(ended.answer.value)},
         "took": (record.at_us - entry.record.at_us) / 1e6,
     }
 

@@ -9,9 +9,10 @@ from collections import Counter
 from itertools import groupby
 from typing import Any
 
+from orchestrator.console.spending import sum_spending
 from orchestrator.durations import to_datetime
 from orchestrator.events.decoding import decode
-from orchestrator.events.descriptions import EventDetails, describe
+from orchestrator.events.descriptions import EventDetails, describe, list_amounts
 from orchestrator.events.envelope import Record, to_event
 from orchestrator.events.types import StepCalled
 from orchestrator.text import counted, json_text
@@ -60,12 +61,20 @@ def _single(record: Record, workflow: str | None) -> dict[str, Any]:
 
 def _shared(records: list[Record]) -> dict[str, Any]:
     kinds, actors = Counter(_FREQUENT[each.type] for each in records), {each.actor for each in records}
+    sentences = [f"Output was written {counted(kinds['output'], 'time')}."] if "output" in kinds else []
+    if "spending" in kinds:
+        who = (
+            "The run and its descendants"
+            if any(each.type == "DescendantSpent" for each in records)
+            else "The run"
+        )
+        sentences.append(f"{who} spent {list_amounts(sum_spending(records, 'Spent', 'DescendantSpent'))}.")
     return {
         "first": records[0].version,
         "version": records[-1].version,
         "at": to_datetime(records[-1].at_us),
         "type": " and ".join(sorted(kinds)).capitalize(),
         "actor": actors.pop() if len(actors) == 1 else counted(len(actors), "worker"),
-        "description": " and ".join(f"{counted(kinds[kind], 'event')} of {kind}" for kind in sorted(kinds)),
+        "description": " ".join(sentences),
         "data": "",
     }

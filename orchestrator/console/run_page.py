@@ -11,6 +11,7 @@ from orchestrator.app.run import Run
 from orchestrator.app.server_operations import RunAtVersion
 from orchestrator.console.call_list import CallPage, CallQuery, call_list
 from orchestrator.console.run_history import history_data
+from orchestrator.console.spending import spending_data
 from orchestrator.console.timeline import timeline_data
 from orchestrator.durations import to_datetime
 from orchestrator.events.decoding import decode
@@ -19,7 +20,7 @@ from orchestrator.events.descriptions import (
     describe_event,
 )
 from orchestrator.events.envelope import RUN_PREFIX, Record
-from orchestrator.events.types import Spent, TaskFailed
+from orchestrator.events.types import TaskFailed
 from orchestrator.history.task_names import name_of, workflow_of
 from orchestrator.history.time_breakdown import TaskInterval
 from orchestrator.limits import storable
@@ -96,7 +97,7 @@ def run_page_data(app: Orchestrator, run_id: str, version: int | None, query: Ca
         "timeline": timeline_data(run.attempts, state, began_us, run.now_us),
         **history_data(records, state.version, workflow_of(plan)),
         "has_output": any(each.type == "ChunksWritten" for each in records),
-        "spending": _spending(run),
+        "spending": spending_data(run),
         "marks": _marks(records),
     }
 
@@ -242,22 +243,4 @@ def _escalation(state: RunState, version: int) -> dict[str, Any]:
         "why": ESCALATION_REASONS[why],
         "error": task.error and str(task.error),
         "actions": allowed_resolutions(state, task),
-    }
-
-
-def _spending(run: RunAtVersion) -> dict[str, Any]:
-    """Returns what the run's tree has spent, the part of that which is the run's `own`, and its budget.
-
-    `root` is set if the budget of a run above this one limits it too.
-    """
-    state, own = run.state, defaultdict[str, float](int)
-    for record in run.records[: state.version] if state.spent else ():
-        if record.type == "Spent" and isinstance(event := decode(record), Spent) and not event.refused:
-            for name, amount in event.amounts.items():
-                own[name] += amount
-    return {
-        "spent": state.spent,
-        "own": own,
-        "budget": state.budget or {},
-        "root": state.lineage.root if state.lineage and state.lineage.has_budget else None,
     }

@@ -31,8 +31,7 @@ def test_streams_are_followed_live_and_shown_as_they_stood(visit, http, app):
     early = run.status().version
 
     # From here on the page itself is not refreshed, so only the streams' own request can show a change.
-    held = []
-    page.route(re.compile(r"/data/runs/r\?"), lambda route: held.append(route))
+    page.route(re.compile(r"/data/runs/r(\?|$)"), lambda route: None)
     check.stream().write({"score": 2**70})
     draft.stream().write_many(["your ", "refund"])
     check.stream(MARKUP).write("checking")
@@ -45,9 +44,11 @@ def test_streams_are_followed_live_and_shown_as_they_stood(visit, http, app):
     expect(parts(page)).to_have_text([score, "No,"])
     expect(page.locator("main img")).to_have_count(0)
 
-    page.unroute_all()
     again.complete()
     check.complete()
+    page.unroute_all()
+    page.reload()
+    expect(page.locator("#status")).to_have_text("completed")
     assert [each.value for each in run.stream()] == [{"score": 2**70}, "No", ","]
     page.get_by_role("slider").fill(str(early))
     expect(parts(page)).to_have_text([f"Yes {MARKUP}"])
@@ -94,7 +95,7 @@ def test_a_long_stream_is_bounded_and_its_events_share_a_row(visit, http, app):
         assert len(parts(page).text_content()) <= 60_000 and parts(page, "rows").count() <= 400
     claim.complete()
     expect(page.locator("#status")).to_have_text("completed")
-    shared = page.get_by_role("row", name="69 events of output and 60 events of spending")
+    shared = page.get_by_role("row", name="Output was written 69 times. The run spent 600 tokens.")
     expect(page.get_by_role("row", name="RunStarted")).to_be_visible()
     shared.get_by_role("button").click()
     expect(page.get_by_label("History")).to_contain_text("wrote 151 chunks to stream 'rows'")
@@ -125,8 +126,12 @@ def test_spending_is_shown_against_the_budget_with_each_childs_share(visit, http
 
     totals = ["1,000 of 1,200 tokens200 left", "0 of 2 dollars2 left", f"0.004 {MARKUP}"]
     expect(spending.locator(".total")).to_have_text(totals)
-    expect(spending.locator("tbody tr")).to_have_text(
-        ["This run itself5%500.004", re.compile(r"^r/large-\w+60%600$"), re.compile("35%350 of 400$")]
+    expect(spending.get_by_role("listitem")).to_have_text(
+        [
+            f"This run itself5%50 tokens, 0.004 {MARKUP}",
+            re.compile(r"^r/large-\w+60%600 tokens$"),
+            re.compile(r"^r/small-\w+35%350 of 400 tokens$"),
+        ]
     )
     spending.get_by_role("link", name="r/large").click()
     expect(spending).to_contain_text("a budget higher up in the tree of run r")

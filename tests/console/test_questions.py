@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 from playwright.sync_api import expect
 from pydantic import AfterValidator, BaseModel, Field
 
-from orchestrator import Saga
+from orchestrator import Saga, workflow
 from tests.console.conftest import go, press
 from tests.helpers import declined, drained, one_step
 
@@ -129,9 +129,9 @@ def test_a_form_is_made_from_a_model_and_keeps_a_wrong_answer(visit, http, app):
     press(form, "Answer")
     expect(form).to_contain_text("admin answered")
     assert given(run)["value"] == {
-        **{"cents": 2**70, "rate": 0.5, "fee": "0.10", "carrier": "courier", "how": "voucher"},
-        **{"notify": False, "note": None, "extra": {"boxes": 2}},
-        **{"on": "2030-07-01", "at": "2030-07-01T09:30:00-02:30", "opens": "08:15:00"},
+        "cents": 2**70, "rate": 0.5, "fee": "0.10", "carrier": "courier", "how": "voucher",
+        "notify": False, "note": None, "extra": {"boxes": 2},
+        "on": "2030-07-01", "at": "2030-07-01T09:30:00-02:30", "opens": "08:15:00",
         "address": {"town": "Leeds", "forward_to": {"town": "York"}},
         "stops": [{"town": "Bath"}],
     }
@@ -239,6 +239,20 @@ def test_a_runs_page_has_its_descendants_questions_and_shows_a_refusal(visit, ht
     expect(card(page, "r")).to_contain_text("no longer asked")
     press(page, "The event before")
     expect(page.locator(".question")).to_have_count(0)
+
+
+def test_a_workflows_calls_include_its_questions(visit, http, app):
+    @workflow
+    def ship(ctx):
+        ctx.ask("Ship it?")
+        ctx.ask(MARKUP)
+
+    app.run(ship, id="r")
+    app.questions()[0].answer(True, by="ana")
+    app.drain()
+    expect(visit(http, "runs/r").locator(".call.wait")).to_have_text(
+        [re.compile(r"^Ask: Ship it\?ana answered true after"), f"Ask: {MARKUP}waiting"]
+    )
 
 
 def test_questions_have_pages_and_filters_of_their_own(visit, http, app):

@@ -75,7 +75,8 @@ function ownFunction(step, { choose }) {
   return h("p", "The function ", h("button.plain", { onclick: () => choose([step.name]) }, step.name), " ", badge(step.status));
 }
 
-function waitTitle({ wait, name, sources, more_sources: more, seconds, winner }) {
+function waitTitle({ wait, name, sources, more_sources: more, seconds, winner, question }) {
+  if (wait === "question") return `Ask: ${question}`;
   if (wait === "sleep") return [`Sleep for ${duration(seconds)}`, !/^sleep \d+$/.test(name) && ` (${name})`];
   const shown = sources.map(([kind, source], index) => {
     const text = Object.hasOwn(SOURCE_PAGES, kind) ? link(SOURCE_PAGES[kind], source) : h("code", source);
@@ -84,8 +85,9 @@ function waitTitle({ wait, name, sources, more_sources: more, seconds, winner })
   return [WAIT_TITLES[wait] ?? "Wait for ", shown, more > 0 && ` and ${number(more)} more`];
 }
 
-function waitOutcome({ wait, status, until, winner, took }) {
+function waitOutcome({ wait, status, until, winner, took, answer }) {
   if (status === "waiting") return ["waiting", until && [" until ", dateTime(until)]];
+  if (answer) return `${answer.by} answered ${answer.value} after ${duration(took)}`;
   const outcome = winner && (wait === "select" || wait === "first") ? `${winner} came first` : status;
   return took == null ? outcome : `${outcome} after ${duration(took)}`;
 }

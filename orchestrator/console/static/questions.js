@@ -76,8 +76,9 @@ function questionCard(draft, redraw, runId) {
   return h("article.card.question", { key: id, "aria-label": id, class: isOpen(draft) ? "waiting" : "closed pending" },
     h("div.stack.tight",
       h("h2", question),
-      h("p.quiet", "Asked by ", step === saga ? saga : `${step} of ${saga}`, run_id !== runId && [" in run ", link("runs", run_id)], " on ", dateTime(asked_at), ". ",
-        approvers ? `${nameList(approvers)} may answer` : "Anyone may answer", expires_at && [" until ", dateTime(expires_at)], ".")),
+      h("div.quiet.byline",
+        h("p", "Asked by ", step === saga ? saga : `${step} of ${saga}`, run_id !== runId && [" in run ", link("runs", run_id)], " on ", dateTime(asked_at), "."),
+        h("p", approvers ? `${nameList(approvers)} may answer` : "Anyone may answer", expires_at && [" until ", dateTime(expires_at)], "."))),
     subject(draft, redraw),
     refusal != null && notice("warning", h("strong", "The run has refused an earlier answer. "), refusal),
     form(draft, redraw));

@@ -82,8 +82,8 @@ export function view(run, route, redraw) {
       notice("waiting", "More questions are open in the ", h("a", { href: pageUrl("inbox") }, "inbox"), ".")),
     outputCards(run),
     h("div.run-columns",
-      h("div.stack", run.is_workflow ? listed : [graph(run.steps, chosen, choose), details, listed]),
-      h("div.stack", run.is_workflow && details, spendingCard(run), explanation(run, move), published(run), children(run), card("Input", block(run.input)), result(run))),
+      h("div.stack", run.is_workflow ? listed : [graph(run.steps, chosen, choose), details, listed], spendingCard(run)),
+      h("div.stack", run.is_workflow && details, explanation(run, move), published(run), children(run), card("Input", block(run.input)), result(run))),
     timeline(run, choose),
     events(run, move),
   ];
