@@ -274,7 +274,8 @@ class RunTools:
         update = await reader.aread(0)
         if update.is_empty and wait:
             until_closed = self._service.log_watcher.until_closed
-            update = await self._callers.long_poll(ctx, until_closed, partial(reader.aread, wait)) or update
+            later = await self._callers.long_poll(ctx, lambda: until_closed(partial(reader.aread, wait)))
+            update = later or update
         reply = {"retracted": update.retracted, "cursor": update.cursor, "ended": update.ended}
         if len(update.chunks) == 1 and len(to_json(update.chunks[0]).decode()) > _LIST_CHARS:
             return reply | value_part(update.chunks[0], offset)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import select
 import shlex
 import signal
 import subprocess
@@ -77,6 +78,7 @@ def test_a_terminal_gets_text_as_it_comes_with_each_retraction_marked(desk, app,
 
     def until(text):
         while text.encode() not in shown:
+            assert select.select([screen], [], [], PATIENCE_S)[0], shown
             shown.extend(os.read(screen, 4096))
 
     with speaking(app) as say:

@@ -89,6 +89,19 @@ def test_a_token_that_answers_for_a_person_is_the_events_actor(app, holder):
     assert (ended.actor, ended.data["answer"]["by"]) == ("chat", "ana")
 
 
+def test_an_agent_that_may_send_signals_cannot_approve_what_it_has_asked(app, holder):
+    agent = holder("agent", "work", "signal")
+    app.enqueue("t")
+    claim = agent.do("/claims", worker="one")["id"]
+    answer = (
+        f"/questions/{segment(agent.do(f'/claims/{claim}/ask', question='May I?')['question_id'])}/answer"
+    )
+
+    problem(agent.send_json(answer, value=True), 403, "forbidden", "someone else must answer")
+    problem(agent.send_json(answer, value=True, by="agent/two"), 403, "forbidden", "cannot act as")
+    assert holder("ana", "signal").do(answer, value=True)["by"] == "ana"
+
+
 def test_a_question_that_has_timed_out_or_was_withdrawn_says_so(http, app):
     late, cancelled = app.run(refund, None), app.run(refund, None)
     paths = {"timed_out": path_of(late, app), "withdrawn": path_of(cancelled, app)}

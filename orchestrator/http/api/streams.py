@@ -139,8 +139,9 @@ async def _updates(
     if is_streamed:
         return EventStreamResponse(opened, _Updates(reader, update).next)
     if update.is_empty and wait_s:
-        watcher = opened.service.log_watcher
-        update = await opened.long_poll(watcher.until_closed(partial(reader.aread, wait_s))) or update
+        waiting = opened.service.log_watcher.until_closed(partial(reader.aread, wait_s))
+        later = await opened.long_poll(waiting)
+        update = later or update
     return json_response(update)
 
 
