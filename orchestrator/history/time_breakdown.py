@@ -126,7 +126,7 @@ class Timeline:
         if isinstance(event, events.TaskEnqueued):
             self._predecessors[event.task] = cause
         task, previous = state.tasks[event.task], self._open.get(event.task)
-        question = task.wait and task.wait.question
+        question = task.wait.question if task.wait else None
         kind = "asking" if question else "waiting" if task.wait else _SPAN_KINDS.get(task.phase)
         if previous and previous.kind != kind:
             if record.at_us > previous.start_us or previous.kind in _ALWAYS_SHOWN:
@@ -136,7 +136,7 @@ class Timeline:
                         end_us=record.at_us,
                         end_version=record.version,
                         outcome=span_outcome(event),
-                        answered_by=answer and answer.by,
+                        answered_by=answer.by if answer else None,
                     )
                 )
             del self._open[task.id]
@@ -152,7 +152,7 @@ class Timeline:
                 task.attempts,
                 worker,
                 via=via(worker, record.actor),
-                question=question and question.text,
+                question=question.text if question else None,
             )
 
     def spans(self, state: RunState, now_us: int) -> tuple[list[Span], list[Span], int]:

@@ -51,14 +51,15 @@ class RunTreeChecker:
 
     def add_event(self, run_id: str, event: Payload, number: int) -> None:
         """Notes the current run's next event. `number` counts its exported events, from 1."""
-        if isinstance(event, types.ChildSpawned):
-            self._spawned[event.child] = event
-        elif (isinstance(event, types.Spent) and not event.refused) or (
-            isinstance(event, types.DescendantSpent) and event.run == run_id
-        ):
-            self._own_spending.update(event.amounts)
-        elif isinstance(event, RunSnapshot):
-            self._has_all_events &= event.through < number
+        match event:
+            case types.ChildSpawned():
+                self._spawned[event.child] = event
+            case types.Spent(refused=False):
+                self._own_spending.update(event.amounts)
+            case types.DescendantSpent() if event.run == run_id:
+                self._own_spending.update(event.amounts)
+            case RunSnapshot():
+                self._has_all_events &= event.through < number
 
     def end_run(self, state: RunState) -> None:
         """Compares the current run, whose final state this is, with its relatives that have come before."""

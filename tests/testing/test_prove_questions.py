@@ -222,16 +222,13 @@ def test_a_failed_call_beside_a_failing_checkpoint_is_no_failed_repeat():
     fetch = step(lambda ctx: 1, name="fetch")
 
     @workflow
-    async def both(ctx):
+    def both(ctx):
         handle = fetch.start(ctx)
-        await ctx.asleep(1)
-        try:
-            await ctx.acheckpoint("look", lambda: 2)
-        except Exception:
-            await ctx.agather([handle])
-            raise
+        if ctx.attempt > 1:
+            ctx.gather([handle])
+        ctx.checkpoint("look", lambda: 2)
 
-    replay = "both: keeps-failing fetch, keeps-failing-after both#2@1"
+    replay = "both: keeps-failing-after both@1, keeps-failing fetch"
 
     assert prove(both, replay=replay).outcomes == {"compensated": 1}
 
