@@ -25,7 +25,7 @@ def test_streams_are_followed_live_and_shown_as_they_stood(visit, http, app):
     run = app.start(writers("draft", "check"), id="r")
     page = visit(http, "runs/r")
     expect(page.locator("#status")).to_have_text("running")
-    draft, check = app.claim(worker="ann"), app.claim(worker="bob")
+    draft, check = app.claim(worker="ann", lease=600), app.claim(worker="bob", lease=600)
     draft.stream().write_many(["Yes ", MARKUP])
     expect(parts(page)).to_have_text([f"Yes {MARKUP}"])
     early = run.status().version
@@ -40,7 +40,7 @@ def test_streams_are_followed_live_and_shown_as_they_stood(visit, http, app):
     expect(parts(page, MARKUP)).to_have_text(["checking"])
     draft.fail("connection lost")
     expect(parts(page)).to_have_text([score])
-    (again := app.claim(worker="ann")).stream().write_many(["No", ","])
+    (again := app.claim(worker="ann", lease=600)).stream().write_many(["No", ","])
     expect(parts(page)).to_have_text([score, "No,"])
     expect(page.locator("main img")).to_have_count(0)
 
@@ -77,7 +77,7 @@ def test_a_replay_that_writes_other_chunks_replaces_only_those(visit, http, app)
 
 def test_a_long_stream_is_bounded_and_its_events_share_a_row(visit, http, app):
     run = app.start(writers("draft"), id="r")
-    claim = app.claim(worker="ann")
+    claim = app.claim(worker="ann", lease=600)
     claimed = run.status().version
     for number in range(60):
         claim.stream().write_many([f"{number} ", "word " * 200])

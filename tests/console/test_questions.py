@@ -40,6 +40,8 @@ class Refund(BaseModel):
     on: date
     at: datetime
     opens: time
+    until: datetime = datetime.fromisoformat("2030-01-02T03:04:05.678+02:00")
+    sizes: list[int] = [1, 2]
     address: Address
     stops: list[Address] = []
     extra: dict[str, int] = {}
@@ -117,6 +119,8 @@ def test_a_form_is_made_from_a_model_and_keeps_a_wrong_answer(visit, http, app):
         page.keyboard.type(town)
         expect(field("Town", form.get_by_role("group", name=f"Stops {number}"))).to_have_value(town)
     press(form, "Remove Stops 1")
+    press(form, "Remove Sizes 1")
+    expect(field("Until")).to_have_value("2030-01-02T03:04:05")
     assert page.evaluate("document.documentElement.scrollWidth") == 360
 
     press(form, "Answer")
@@ -129,11 +133,21 @@ def test_a_form_is_made_from_a_model_and_keeps_a_wrong_answer(visit, http, app):
     press(form, "Answer")
     expect(form).to_contain_text("admin answered")
     assert given(run)["value"] == {
-        "cents": 2**70, "rate": 0.5, "fee": "0.10", "carrier": "courier", "how": "voucher",
-        "notify": False, "note": None, "extra": {"boxes": 2},
-        "on": "2030-07-01", "at": "2030-07-01T09:30:00-02:30", "opens": "08:15:00",
+        "cents": 2**70,
+        "rate": 0.5,
+        "fee": "0.10",
+        "carrier": "courier",
+        "how": "voucher",
+        "notify": False,
+        "note": None,
+        "extra": {"boxes": 2},
+        "on": "2030-07-01",
+        "at": "2030-07-01T09:30:00-02:30",
+        "opens": "08:15:00",
         "address": {"town": "Leeds", "forward_to": {"town": "York"}},
         "stops": [{"town": "Bath"}],
+        "until": "2030-01-02T03:04:05.678000+02:00",
+        "sizes": [2],
     }
     app.drain()
     assert run.status().status == "completed"

@@ -65,7 +65,7 @@ export function outputCards({ id, output }) {
 function cards(runId, { streams }) {
   return streams.map(({ name, parts, is_cut }) => h("section.card", { key: name, "aria-label": `Stream ${name}` },
     h("h2", "Stream ", code(name)),
-    is_cut && h("p.quiet", "Only the end is shown. ", code(`orchestrator stream RUN${name === "output" ? "" : " --name NAME"}`), " prints it all."),
+    is_cut && h("p.quiet", "Only the end is shown. ", code(`orchestrator stream RUN${name === "output" ? "" : " NAME"}`), " prints it all."),
     h("div.viewport.from-end.stream", { tabindex: 0, role: "group", "aria-label": "Chunks" }, h("div", parts.length
       ? parts.map(({ kind, text }) => h("div", { class: kind === "text" ? "prose" : "json" }, text))
       : h("p.quiet", "What was written has been retracted.")))));
