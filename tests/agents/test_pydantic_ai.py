@@ -677,20 +677,20 @@ def test_prove_finds_every_booking_undone():
     held = set()
 
     def check(run):
-        assert bool(held) == (run.status == "completed")
+        assert bool(held) == (run.status == "completed" and "denied" not in run.steps["chat"].result)
 
     @step(name="hold for pydantic-ai")
     def hold(ctx: Context, what: str) -> None:
         held.add(ctx.idempotency_key)
 
     hold.compensate(lambda ctx, result: held.discard(ctx.forward_key))
-    chat = chat_with(
-        Agent(
-            ScriptlessModel(),
-            tools=[tool(hold, name="hold", requires_approval=True)],
-            capabilities=[SagaDurability()],
-        )
-    )
+    tools = [tool(hold, name="hold", requires_approval=True)]
+    agent = Agent(ScriptlessModel(), tools=tools, capabilities=[SagaDurability()])
+
+    @workflow
+    async def chat(ctx):
+        return (await agent.run("Hi")).output
+
     assert prove(chat, check=check, reset=held.clear, scenarios=15).scenarios > 5
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Awaitable, Callable, Sequence
 from copy import copy
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from pydantic_ai import ModelResponse, RunContext, RunUsage, TextPart
@@ -26,7 +25,6 @@ from pydantic_ai.durable_exec import (
 )
 from pydantic_ai.exceptions import ModelAPIError
 
-from orchestrator import current_attempt
 from orchestrator.integrations import recording
 from orchestrator.integrations.pydantic_ai.agent_runs import AgentRun
 from orchestrator.integrations.pydantic_ai.model_errors import restore_http_class
@@ -99,19 +97,10 @@ class _RecordedOperation(BoundDurableOperation[Any, Any, Any]):
         return await run.record(self._label(run, params), place, call)
 
     async def _execute(self, run: AgentRun, params: Any) -> Any:
-        return self._operation.result_codec.dump(await self._handle(params))
+        return self._operation.result_codec.dump(await self._operation.handler(params))
 
     def _load(self, stored: Any, run_context: RunContext[Any]) -> Any:
         return self._operation.result_codec.load(stored)
-
-    async def _handle(self, params: Any) -> Any:
-        operation_id = self._operation.operation_id
-        if (
-            isinstance(operation_id, ToolsetGetInstructionsId)
-            or getattr(operation_id, "toolset_kind", "") == "mcp"
-        ):
-            return await _outside_attempt(partial(self._operation.handler, params))
-        return await self._operation.handler(params)
 
     def _label(self, run: AgentRun, params: Any) -> str:
         """Returns what the run's history calls this operation. This is a stored format."""
@@ -188,16 +177,3 @@ class _EventHandlerCall(_RecordedOperation):
         identity = [run.key, place, getattr(params.event, "tool_call_id", None)]
         name = run.ctx._calls.names.by_identity(f"event {params.event.event_kind}", identity)
         return await run.ctx.acheckpoint(name, call, Any)
-
-
-async def _outside_attempt(call: Callable[[], Awaitable[Any]]) -> Any:
-    """Awaits `call` so that the asyncio tasks which it starts do not count as the attempt's.
-
-    An MCP client keeps a task that reads from its server. A workflow with such a task could never be
-    suspended, and would hold its worker for as long as it waits.
-    """
-    token = current_attempt.current.set(None)
-    try:
-        return await call()
-    finally:
-        current_attempt.current.reset(token)
