@@ -49,6 +49,7 @@ class AgentWork:
             note = self._note(work, number=number, amount=work["amount"], upfront=work["upfront"])
             note.is_usage, note.is_refused, note.outcome, note.last_fence = False, False, None, None
             self._execution.spendings.append(note)
+            is_over = True
             try:
                 await self._call("spend", "tokens", work["amount"], upfront=work["upfront"])
                 note.outcome = "paid"
@@ -58,8 +59,12 @@ class AgentWork:
             except LeaseLost:
                 note.is_refused = True
                 raise
+            except asyncio.CancelledError:
+                # Its thread may go on.
+                is_over = False
+                raise
             finally:
-                note.ended, note.last_fence = self._world.disk.position, self._ctx.fence
+                note.ended, note.last_fence = self._world.disk.position if is_over else inf, self._ctx.fence
         return "paid"
 
     async def usage(self, work):

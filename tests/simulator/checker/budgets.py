@@ -34,23 +34,23 @@ def _spent_by(run, before):
 def _check_task(history, task, unmatched, expect):
     """Each event must belong to one note of the code's, and each note that is no replay to one event."""
     earlier = defaultdict(list)
-    for execution in task.executions():
-        for note in execution.spendings:
-            event = first([each for each in unmatched if _is_of(each, task, note)])
-            place, claimed = (note.work["name"], note.number), task.run.claims[execution.fence].start
-            standing = first([each for each in earlier[place] if _stands(task, each, claimed)])
-            if standing and not note.is_usage:
-                expect(not event, "a replay spends nothing", event, note)
-                if note.outcome:
-                    is_same = (note.outcome == "exceeded") == bool(standing.overrun)
-                    expect(is_same, "a replay is told what the first pass was", claimed, note)
-            elif _must_count(history, task, execution, note):
-                expect(event, "all that is really spent is counted", claimed, note)
-            if event:
-                unmatched.remove(event)
-            if event.what == "Spent":
-                earlier[place].append(event)
-                _check_budgets(task, note, event, expect)
+    notes = [(execution, note) for execution in task.executions() for note in execution.spendings]
+    for execution, note in sorted(notes, key=lambda each: each[1].began):
+        event = first([each for each in unmatched if _is_of(each, task, note)])
+        place, claimed = (note.work["name"], note.number), task.run.claims[note.fence].start
+        standing = first([each for each in earlier[place] if _stands(task, each, claimed)])
+        if standing and not note.is_usage:
+            expect(not event, "a replay spends nothing", event, note)
+            if note.outcome:
+                is_same = (note.outcome == "exceeded") == bool(standing.overrun)
+                expect(is_same, "a replay is told what the first pass was", claimed, note)
+        elif _must_count(history, task, execution, note):
+            expect(event, "all that is really spent is counted", claimed, note)
+        if event:
+            unmatched.remove(event)
+        if event.what == "Spent":
+            earlier[place].append(event)
+            _check_budgets(task, note, event, expect)
     for events in earlier.values():
         if task.is_workflow and events and not events[0].within:
             expect(len(events) == 1, "a workflow's own function spends once at each place", events[-1])
@@ -65,7 +65,7 @@ def _is_of(event, task, note):
 
 
 def _stands(task, event, claimed):
-    """Whether a pass that began with this claim only replays that spending, without doing its work again."""
+    """Whether a pass under this claim only replays that spending, without doing its work again."""
     if not event.pos < min(claimed.pos, task.run.claims[event.fence].end.pos):
         return False
     if task.is_workflow and not event.within:

@@ -106,7 +106,11 @@ def _check_decision_hook(history, run, name, events, expect):
         )
         is_excused = closed and not is_overdue(history, event, 0, closed)
         expect(len(own) == 1 or (not own and is_excused), "an escalated decision is reported once", event)
-    told = [hook for hook in hooks if any(f"Decision {name!r}" in each.told for each in hook.executions())]
+    told = [
+        hook
+        for hook in hooks
+        if any(f"Decision {name!r} has escalated." in each.told for each in hook.executions())
+    ]
     unknown = [hook for hook in hooks if not hook.executions()]
     if reports or told:
         is_once = len(told) <= len(reports) <= len(told) + len(unknown)
