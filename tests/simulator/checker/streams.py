@@ -60,8 +60,7 @@ def _check_task(task, name, chunks, expect):
     got = [each for each in chunks if not each["within"]]
     passes = {key: [each for each in own if not each.within] for key, own in notes.items()}
     if task.result.what == "TaskCompleted":
-        [last_pass] = [each for each in task.executions() if _has_completed(task, each)]
-        wanted = [each.value for each in passes[id(last_pass)]]
+        wanted = [each.value for each in passes[id(_completing_pass(task))]]
         expect(
             got == wanted, "a task has the chunks of the pass that completed it", task.result, (got, wanted)
         )
@@ -81,9 +80,11 @@ def _is_skipped_step(task):
     return task.closed.action == "skip" and task.role not in ("undo", "hook")
 
 
-def _has_completed(task, execution):
-    fence = getattr(execution, "last_fence", execution.fence)
-    return execution.outcome == "returned" and fence == task.result.fence
+def _completing_pass(task):
+    """A function that is handed a step's result may return before it has its next claim."""
+    returned = [each for each in task.executions() if each.outcome == "returned"]
+    by_fence = {getattr(each, "last_fence", each.fence): each for each in returned}
+    return by_fence[max(fence for fence in by_fence if fence <= task.result.fence)]
 
 
 def _check_order(task, chunks, written, expect):
