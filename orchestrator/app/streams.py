@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator, Sequence
-from concurrent.futures import Future, wait
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -42,12 +41,7 @@ class StreamReader:
             if (watch := self._watch) is None:
                 page = limit.read(self._read)
             else:
-                future = self._runtime.chunk_notifier.add(watch)
-                try:
-                    wait([future], limit.left_s())
-                finally:
-                    self._runtime.chunk_notifier.remove(watch)
-                page = self._take(future)
+                page = self._take(self._runtime.chunk_notifier.wait(watch, limit.left_s()))
             if (page := self._if_due(page, limit)) is not None:
                 return page
 
@@ -58,12 +52,7 @@ class StreamReader:
             if (watch := self._watch) is None:
                 page = await asyncio.to_thread(limit.read, self._read)
             else:
-                future = self._runtime.chunk_notifier.add(watch)
-                try:
-                    await asyncio.wait([asyncio.wrap_future(future)], timeout=limit.left_s())
-                finally:
-                    self._runtime.chunk_notifier.remove(watch)
-                page = self._take(future)
+                page = self._take(await self._runtime.chunk_notifier.await_events(watch, limit.left_s()))
             if (page := self._if_due(page, limit)) is not None:
                 return page
 
@@ -73,11 +62,10 @@ class StreamReader:
         is_over = limit.left_s() == 0 and self._watch is not None
         return StreamPage((), self.cursor, (), self.cursor) if is_over else None
 
-    def _take(self, future: Future[list[Record] | None]) -> StreamPage | None:
+    def _take(self, records: list[Record] | None) -> StreamPage | None:
         """Returns the page for the events that a wait has brought, unless they call for a read."""
-        if not future.done():
+        if records is None:
             return None
-        records = future.result()
         if not records or any(
             each.type in chunks.RELEVANT and each.type != chunks.WRITTEN for each in records
         ):

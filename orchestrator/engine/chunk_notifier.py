@@ -4,15 +4,17 @@ One thread reads the new events of all their runs together. A reader that is not
 nothing is queued for it, so a slow reader holds up nobody.
 """
 
+import asyncio
 import threading
 import time
-from concurrent.futures import Future
-from dataclasses import dataclass, field
+from _thread import LockType
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 
 from orchestrator.clock import steady
 from orchestrator.engine.group_commit import CommitHook, Engine
-from orchestrator.engine.notifier import LogListener, wake_waiter
+from orchestrator.engine.notifier import LogListener
 from orchestrator.engine.transaction import Transaction
 from orchestrator.errors import OrchestratorError
 from orchestrator.events.envelope import Record
@@ -39,8 +41,10 @@ class Watch:
     version: int
     # The count of changes just before the run was last read for this reader.
     read_at: Changes | None = None
-    # Gets the run's next events, once one of them concerns a reader. It gets None if they cannot be read.
-    future: Future[list[Record] | None] = field(default_factory=Future)
+    # The run's next events, once one of them concerns a reader. This is empty if they cannot be read.
+    records: list[Record] | None = None
+    # What the reader waits on: a lock to be released, or a future of its event loop.
+    wake_up: "LockType | asyncio.Future[None] | None" = None
 
 
 class ChunkNotifier(CommitHook):
@@ -54,9 +58,31 @@ class ChunkNotifier(CommitHook):
         self._changes: Changes | None = None
         self._is_listening = False
 
-    def add(self, watch: Watch) -> Future[list[Record] | None]:
-        """Begins a wait for the events after `watch.version`, and returns its future."""
-        watch.future = Future()
+    def wait(self, watch: Watch, timeout_s: float | None) -> list[Record] | None:
+        """Waits for the events after `watch.version` and returns them, or None after the timeout."""
+        (lock := threading.Lock()).acquire()
+        self._add(watch, lock)
+        try:
+            lock.acquire(timeout=-1 if timeout_s is None else min(timeout_s, threading.TIMEOUT_MAX))
+        finally:
+            self._remove(watch)
+        return watch.records
+
+    async def await_events(self, watch: Watch, timeout_s: float | None) -> list[Record] | None:
+        """The async counterpart of `wait`."""
+        loop = asyncio.get_running_loop()
+        self._add(watch, future := loop.create_future())
+        timer = None if timeout_s is None else loop.call_later(timeout_s, _resolve, [future])
+        try:
+            await future
+        finally:
+            self._remove(watch)
+            if timer is not None:
+                timer.cancel()
+        return watch.records
+
+    def _add(self, watch: Watch, wake_up: "LockType | asyncio.Future[None]") -> None:
+        watch.records, watch.wake_up = None, wake_up
         with self._lock:
             self._watches.add(watch)
             if not self._is_listening:
@@ -64,10 +90,8 @@ class ChunkNotifier(CommitHook):
                 self._is_listening = True
         if watch.read_at != self._changes:
             self._listener.wake()
-        return watch.future
 
-    def remove(self, watch: Watch) -> None:
-        """Ends a wait. Afterwards its future is either done already, or never will be."""
+    def _remove(self, watch: Watch) -> None:
         with self._lock:
             self._watches.discard(watch)
 
@@ -110,16 +134,37 @@ class ChunkNotifier(CommitHook):
             # Each reader then meets the error in its own read.
             time.sleep(_RETRY_S)
             with self._lock:
-                while self._watches:
-                    wake_waiter(self._watches.pop().future, None)
+                self._wake({watch: [] for watch in self._watches})
             return False
         with self._lock:
+            ready = {}
             for (watch, version), records in zip(due, found, strict=True):
                 if watch in self._watches and watch.version == version:
                     watch.read_at = changes
                     if any(each.type in chunks.RELEVANT for each in records):
-                        self._watches.remove(watch)
-                        wake_waiter(watch.future, records)
+                        ready[watch] = records
                     elif records:
                         watch.version = records[-1].version
+            self._wake(ready)
         return bool(due)
+
+    def _wake(self, ready: dict[Watch, list[Record]]) -> None:
+        """Gives readers their events, and wakes each event loop only once. The caller holds the lock."""
+        by_loop: dict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = {}
+        for watch, records in ready.items():
+            watch.records = records
+            self._watches.remove(watch)
+            if isinstance(wake_up := watch.wake_up, asyncio.Future):
+                by_loop.setdefault(wake_up.get_loop(), []).append(wake_up)
+            elif wake_up is not None:
+                wake_up.release()
+        for loop, futures in by_loop.items():
+            # A loop that has been closed has no reader left to wake.
+            with suppress(RuntimeError):
+                loop.call_soon_threadsafe(_resolve, futures)
+
+
+def _resolve(futures: "list[asyncio.Future[None]]") -> None:
+    for future in futures:
+        if not future.done():
+            future.set_result(None)
