@@ -175,7 +175,8 @@ class WorkflowGenerator(Generator):
             made |= {"inside": self.inside(made["name"]), "flaky": self.has("error", 0.5)}
             made["takes"] = pick((0, 0.01, 0.3))
         elif kind in AGENT_WORK:
-            made |= self.agent_work(kind)
+            # Outside a checkpoint, a pause in one of several branches would let real time decide their order.
+            made |= self.agent_work(kind) | ({"pause": 0} if depth else {})
         elif kind == "children":
             made |= {"saga": reach["child"], "how": pick(("call", "call", "leave", "detach"))}
         elif kind == "entity":

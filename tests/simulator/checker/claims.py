@@ -1,6 +1,7 @@
 """Rules 2, 3 and 4: fences, leases, attempts and keys."""
 
 from collections import Counter
+from math import inf
 
 from tests.simulator.checker.events import first, last, micros
 from tests.simulator.checker.queries import (
@@ -153,9 +154,11 @@ def _check_timeout(history, claim, limit, expect):
     # A clock that goes back gives every attempt more time.
     has_jumped = any(kind == "clock" for *_, kind in history.evidence.disturbances)
     for moved in timeout_moves(claim):
-        allowed_us, taken_s = limit - start.at, claim.execution.ended_at - start.commit.at
+        allowed_us, taken_s = limit - start.at, getattr(claim.execution, "ended_at", inf) - start.commit.at
+        # Chunks and usage that were sent in time must not be refused either, if their commit has had to wait.
+        has_sent = claim.execution.chunks or any(each.is_usage for each in claim.execution.spendings)
         expect(
-            micros(taken_s) < allowed_us and (has_jumped or micros(moved.left) <= allowed_us),
+            (has_sent or taken_s * 1e6 < allowed_us) and (has_jumped or micros(moved.left) <= allowed_us),
             "only a step that ended in time gets back the time that it had left",
             moved,
         )

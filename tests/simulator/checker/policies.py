@@ -133,7 +133,9 @@ def _check_hooks(run, expect):
     if "on_escalation" in run.spec["hooks"]:
         for event in run.of_kind["TaskEscalated"]:
             hooks = run.of_step["on_escalation", "hook"]
-            if event.role != "hook" and not any(not hook.closed for hook in hooks):
+            if not (event.task and run.tasks[event.task].is_of_hook) and not any(
+                not hook.closed for hook in hooks
+            ):
                 expect(
                     any(hook.enqueued.pos > event.pos for hook in hooks),
                     "on_escalation follows an escalation",

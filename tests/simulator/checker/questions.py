@@ -3,6 +3,7 @@
 from collections import Counter
 
 from tests.simulator.checker.events import NEVER, first, micros
+from tests.simulator.checker.queries import may_have_timed_out
 
 
 class _Question:
@@ -64,6 +65,7 @@ def _check_question(question, calls, expect):
             expect(is_taken, "of several answers, only the one that counts is accepted", question.begun, call)
         elif call.outcome in ("Refused", "NotFound", "InvalidInput"):
             is_over = end.pos <= call.ended or max(call.began_us, call.ended_us) >= question.due
+            is_over |= may_have_timed_out(question.asker.run, call)
             is_unfit = type(call.value) is not str or call.by not in (question.approvers or [call.by])
             is_fair = (is_over or is_unfit) and not is_taken
             expect(is_fair, "an answer is refused only if it is late or unfit", question.begun, call)
