@@ -5,11 +5,12 @@ asyncio keeps no list of a task's timers, so they are found among the objects th
 """
 
 import asyncio
+import dis
 import gc
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 from itertools import count, pairwise
-from types import CellType, CoroutineType, MethodType
+from types import CellType, CodeType, CoroutineType, MethodType
 from typing import Any, NamedTuple
 
 from orchestrator.worker.task_activity import CONNECTION_PACKAGES, TrackedCoroutine, await_chain
@@ -19,6 +20,22 @@ TIMER_PREFIX = "asyncio timer "
 # The timers of these packages stay as they are, since how many they set depends on the speed of their I/O.
 # An integration adds its framework's package.
 PACKAGES_WITH_REAL_TIMERS = {"orchestrator", *CONNECTION_PACKAGES}
+
+
+class _KnownCode(NamedTuple):
+    """A `_KnownCode` says where a coroutine function is from, and whether it can have entered a timeout."""
+
+    code: CodeType
+    module: str
+    package: str
+    has_async_with: bool
+
+
+# `async with` begins with the first of these, and from Python 3.14 on with the second.
+_ENTERING_OPCODES = "BEFORE_ASYNC_WITH", "LOAD_SPECIAL"
+_MAX_KNOWN_CODE = 10_000
+# This is by the id of each code object, since hashing one is slow.
+_known_code: dict[int, _KnownCode] = {}
 
 
 class _Timer(NamedTuple):
@@ -63,6 +80,8 @@ class DurableTimers:
         Returns whether the future that the coroutine awaits is one that a replaced timer will complete.
         """
         before, now, is_explained = self._replaced.pop(coroutine, {}), {}, False
+        if not before and self._is_in_checkpoint():
+            return False
         for timer in _timers_of(coroutine):
             key = id(timer.source)
             # A replaced timer is running again if it has fired, or if the workflow has rescheduled it.
@@ -109,12 +128,16 @@ def _timers_of(coroutine: object) -> Iterator[_Timer]:
     """Yields the timers of a suspended coroutine and of those that it awaits, from the outermost inwards."""
     is_internal = False
     for each in await_chain(coroutine):
-        module = str(each.cr_frame.f_globals.get("__name__")) if each.cr_frame else ""
-        package = module.partition(".")[0]
+        code, frame = each.cr_code, each.cr_frame
+        if (known := _known_code.get(id(code))) is None or known.code is not code:
+            known = _describe(code, str(frame.f_globals.get("__name__")) if frame else "")
+        _, module, package, has_async_with = known
         if module != "asyncio.tasks" and package != "anyio":
             is_internal = package in PACKAGES_WITH_REAL_TIMERS
             if is_internal:
                 continue
+        if not (has_async_with or module == "asyncio.tasks"):
+            continue
         held = gc.get_referents(each)
         yield from (_Timer(timeout, each, is_internal) for timeout in _entered_timeouts(held))
         if module == "asyncio.tasks":
@@ -122,6 +145,17 @@ def _timers_of(coroutine: object) -> Iterator[_Timer]:
             # Other event loops have handles of their own type.
             handles = (one for one in held if hasattr(type(one), "when") and hasattr(type(one), "cancel"))
             yield from (_Timer(handle, each, is_internal) for handle in handles)
+
+
+def _describe(code: CodeType, module: str) -> _KnownCode:
+    """Notes what `_timers_of` needs of a coroutine's code, which it looks at whenever a task yields."""
+    has_async_with = any(each.opname in _ENTERING_OPCODES for each in dis.get_instructions(code))
+    known = _KnownCode(code, module, module.partition(".")[0], has_async_with)
+    if len(_known_code) >= _MAX_KNOWN_CODE:
+        _known_code.clear()
+    if module:
+        _known_code[id(code)] = known
+    return known
 
 
 def _entered_timeouts(held: list[Any]) -> Iterator[asyncio.Timeout]:

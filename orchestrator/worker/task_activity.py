@@ -43,6 +43,15 @@ class TaskActivity:
         while tasks := [one for one in self.begun.values() if one and one is not own and one.cancelling()]:
             await asyncio.wait(tasks)
 
+    def others_await_outside(self) -> bool:
+        """Does what `awaits_outside` does, but leaves out the running task."""
+        own = asyncio.current_task()
+        for coroutine in list(self.unexplained):
+            if self.begun[coroutine] is not own and coroutine.awaits_outside():
+                return True
+            del self.unexplained[coroutine]
+        return False
+
     def count_outside(self) -> int:
         """Returns how many of the tasks `awaits_outside` is true of."""
         return sum(coroutine.awaits_outside() for coroutine in list(self.unexplained))

@@ -142,6 +142,19 @@ class AsyncOutcomes:
         finally:
             self._waiters.pop(name, None)
 
+    def is_caller_alone(self) -> bool:
+        """Returns whether all the function's other tasks only wait for the running one, or for each other."""
+        activity = self._activity
+        if (
+            self._waiters
+            or self._running
+            or self._is_watching
+            or self._state.in_flight
+            or self._suspension.open
+        ):
+            return False
+        return activity.tasks == len(activity.begun) and not activity.others_await_outside()
+
     async def catch_up(self, pauses: Iterator[float]) -> None:
         """Pauses a new call while the other tasks replay theirs. It stops early if none of them can go on."""
         idle_pauses, self._catching_up = 0, self._catching_up + 1

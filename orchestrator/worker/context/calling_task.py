@@ -6,7 +6,7 @@ import inspect
 import sys
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from functools import lru_cache
 from traceback import walk_tb
 from types import CodeType, FrameType
@@ -88,6 +88,21 @@ async def run_shielded(
     if failure is not None:
         raise failure
     return value  # type: ignore[return-value]
+
+
+async def finish_in_thread(work: Callable[[], T]) -> T:
+    """Runs `work` in a thread. If the caller is cancelled, the cancellation is raised only after the work."""
+    running, cancel = asyncio.get_running_loop().run_in_executor(None, copy_context().run, work), None
+    while not running.done():
+        try:
+            await asyncio.wait([running])
+        except asyncio.CancelledError as error:
+            cancel = error
+    if cancel is not None:
+        # This keeps asyncio from logging an error that the cancellation replaces.
+        running.exception()
+        raise cancel
+    return running.result()
 
 
 def is_in_finally(error: BaseException) -> bool:

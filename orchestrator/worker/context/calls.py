@@ -24,7 +24,7 @@ from orchestrator.rules.chunks import WriteChunks
 from orchestrator.rules.seeds_and_hashes import digest
 from orchestrator.rules.state import RecordedCall
 from orchestrator.rules.state_machine import CallCommand
-from orchestrator.rules.tasks import require_may_begin_work
+from orchestrator.rules.tasks import holds_claim, must_stop, require_may_begin_work
 from orchestrator.store.database import LOCK_WAIT_S
 from orchestrator.worker.context import calling_task
 from orchestrator.worker.context.call_names import CallNames
@@ -41,6 +41,8 @@ _MAIN_FLOW_CATCH_UP_S = 1.0
 _OTHER_FLOW_CATCH_UP_S = 10.0
 _CATCH_UP_POLL_S = 0.005
 _RECONNECT_PAUSE_S = 0.1
+# A check of the claim takes about this long, so a newer one would not be much more current.
+_STILL_ALLOWED_S = 0.01
 
 # While an asyncio task awaits a blocking method, this collects the names of that method's calls and reads.
 recorded_names: ContextVar[list[str] | None] = ContextVar("recorded_names", default=None)
@@ -58,6 +60,7 @@ class StepCalls:
         self.names = CallNames(record)
         self.suspension = Suspension(state, record)
         self.unawaited = UnawaitedCalls()
+        self._allowed_at = 0.0
 
     @contextmanager
     def open(self, name: str, kind: str) -> Iterator[Call]:
@@ -188,6 +191,17 @@ class StepCalls:
         if not _retry_while_unreachable(partial(database.read, is_current)):
             self.commit(self._check_not_cancelled)
 
+    def was_just_allowed(self) -> bool:
+        """Returns whether the last commit, a moment ago, found that the task may begin new work.
+
+        An agent's next call usually follows that closely, and then needs no `require_not_cancelled`. A cancel
+        from this process is seen at once in any case.
+        """
+        state, claim = self.state, self.state.claim
+        is_recent = steady() - self._allowed_at < _STILL_ALLOWED_S and self.suspension.is_confirmed()
+        is_held = holds_claim(claim.task, claim.fence) and not must_stop(claim.state, claim.task)
+        return is_recent and is_held and not state.cancelled
+
     def check_order(self, call: Call) -> None:
         """Fails a rerun step that makes a new `ctx` call before it has replayed the calls it has stored.
 
@@ -238,6 +252,7 @@ class StepCalls:
         if not has_happened and command.name not in (task.calls or ()):
             self._check_not_cancelled(transaction)
         transaction.execute(stream, command, self.state.services.worker_name)
+        self._allowed_at = 0 if must_stop(stream.state, task) else steady()
         return (task.calls or {})[command.name]
 
     def commit(self, work: Callable[[Transaction], T]) -> T:

@@ -95,6 +95,7 @@ class StepCheckpoints:
 
         The value of `fn` is awaited if it is awaitable.
         """
+        was_stored = isinstance(name, str) and name in self._record.stored_calls
         try:
             value = await self._calls.run_shielded(
                 partial(self._acheckpoint, name, fn, value_type, is_required)
@@ -109,7 +110,8 @@ class StepCheckpoints:
             if self._is_in_side_task() and self._state.fatal_error is None:
                 await self._await_turn(name)
             raise
-        if self._is_in_side_task():
+        # A new call that nothing else overlaps has no order to keep.
+        if self._is_in_side_task() and (was_stored or not self._async_outcomes().is_caller_alone()):
             await self._await_turn(name)
         return value
 
@@ -216,14 +218,13 @@ class StepCheckpoints:
                 await self._async_outcomes().catch_up(self._calls.catch_up_pauses(call))
             self._calls.require_pass_active(name)
             self._record.check_new_call(call)
-            await asyncio.to_thread(self._calls.require_not_cancelled)
+            if not (is_required and self._calls.was_just_allowed()):
+                await asyncio.to_thread(self._calls.require_not_cancelled)
             with self._cleaning_up(call):
                 value = fn()
                 value = await value if inspect.isawaitable(value) else value
-                store = partial(
-                    asyncio.to_thread, self._store, call, self._command(call, value, codec), codec
-                )
-                return await calling_task.run_shielded(store, self._state.in_flight, lambda: True)
+                store = partial(self._store, call, self._command(call, value, codec), codec)
+                return await calling_task.finish_in_thread(store)
 
     @contextmanager
     def _cleaning_up(self, call: Call) -> Iterator[None]:

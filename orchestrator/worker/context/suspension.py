@@ -86,6 +86,10 @@ class Suspension:
         claim, self._is_unconfirmed = self._state.claim, True
         self._state.services.deliver(claim, Exchange(claim.task.id, claim.fence, commands))
 
+    def is_confirmed(self) -> bool:
+        """Returns whether the task has its claim, and no call or read of the function awaits its commit."""
+        return self.waiting is None and not (self._is_unconfirmed or self._unsent_answers)
+
     def confirm(self) -> None:
         """Blocks until the task has its claim, and all that the function has sent or seen is committed.
 
