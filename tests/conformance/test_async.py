@@ -14,6 +14,8 @@ def test_every_method_has_a_twin_with_its_signature(facade):
     methods = {name for name, member in vars(facade).items() if callable(member) and not name.startswith("_")}
     # It only makes a handle, and does no I/O.
     methods -= {"entity"}
+    # A run's two return iterators, and a claim's makes a handle.
+    methods -= {"stream", "astream"}
     blocking = {
         name for name in methods - {"aworker"} if not inspect.iscoroutinefunction(getattr(facade, name))
     }
