@@ -39,7 +39,11 @@ def rows(name, heading):
 def listed(name, column=0):
     """For each table of a page, the names in that column."""
     return [
-        {word for line in table.splitlines() for word in re.findall(r"`(\w[\w-]*)`", line.split(" | ")[column])}
+        {
+            word
+            for line in table.splitlines()
+            for word in re.findall(r"`(\w[\w-]*)`", line.split(" | ")[column])
+        }
         for table in re.findall(TABLE, text_of(name))
     ]
 
