@@ -6,7 +6,8 @@ from contextlib import suppress
 
 import pytest
 
-from orchestrator import workflow
+from orchestrator import step, workflow
+from orchestrator.worker.paused_passes import LONG_RECORD
 from tests.conformance.booking import drain_elsewhere
 from tests.helpers import PATIENCE_S, agrees_with_its_log
 
@@ -14,6 +15,10 @@ from tests.helpers import PATIENCE_S, agrees_with_its_log
 @pytest.mark.parametrize("work", ["failed checkpoint", "spend"])
 def test_a_side_task_returns_in_the_same_order_in_every_pass(make_app, work):
     passes = []
+
+    @step
+    def lookup(ctx) -> str:
+        return "lookup"
 
     def fail():
         raise ValueError("The tool has failed.")
@@ -27,7 +32,7 @@ def test_a_side_task_returns_in_the_same_order_in_every_pass(make_app, work):
         async def look_up():
             if len(passes) > 1:
                 await asyncio.to_thread(time.sleep, 0.1)
-            order.append(await ctx.acheckpoint("lookup", lambda: "lookup"))
+            order.append(await lookup.acall(ctx))
             has_looked_up.set()
 
         async def do_work():
@@ -70,3 +75,26 @@ def test_a_checkpoint_that_writes_less_when_it_runs_again_leaves_no_earlier_chun
 
     assert [chunk.value for chunk in run.stream(timeout=PATIENCE_S)] == ["Yes"]
     assert not drafts
+
+
+def test_a_paused_pass_does_not_finish_a_checkpoint_that_another_pass_has_stored(make_app):
+    refunds = []
+
+    @workflow
+    def support(ctx) -> None:
+        # A pass with so long a record stays alive when its worker stops.
+        for number in range(LONG_RECORD):
+            ctx.checkpoint(f"turn {number}", lambda: None)
+        ctx.checkpoint("refund", lambda: refunds.append(ctx.wait_for("approved")))
+        ctx.wait_for("closed")
+
+    app = make_app(support)
+    run = app.start(support)
+    app.drain()
+    run.signal("approved", 40)
+    drain_elsewhere(make_app, support)
+    run.signal("closed")
+    app.drain()
+
+    assert run.status().status == "completed"
+    assert refunds == [40]
