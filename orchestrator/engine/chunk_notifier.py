@@ -75,6 +75,11 @@ class ChunkNotifier(CommitHook):
         timer = None if timeout_s is None else loop.call_later(timeout_s, _resolve, [future])
         try:
             await future
+        except asyncio.CancelledError:
+            # Any events that had just come are dropped, so the next wait must read them again.
+            self._remove(watch)
+            watch.read_at = None
+            raise
         finally:
             self._remove(watch)
             if timer is not None:

@@ -15,6 +15,8 @@ from orchestrator.worker.context.context import AttemptContext
 
 # The pause after a provider's 429 that does not say how long to wait.
 _DEFAULT_PAUSE_S = 5
+# A timeout, a conflict, a request that came too early and a rate limit can pass.
+_PASSING_STATUSES = 408, 409, 425, 429
 _USAGE_NAMES = "tokens", "input_tokens", "output_tokens", "requests"
 
 
@@ -74,6 +76,11 @@ def spend_usage(ctx: AttemptContext, input_tokens: int, output_tokens: int) -> N
     assert call.outer is not None, "usage is spent inside a recorded call"
     earlier = call.usage or {}
     call.usage = {name: earlier.get(name, 0) + each for name, each in zip(_USAGE_NAMES, amounts, strict=True)}
+
+
+def is_refusal(status: int) -> bool:
+    """Returns whether a provider's response with this status means that the same request cannot succeed."""
+    return 400 <= status < 500 and status not in _PASSING_STATUSES
 
 
 def retry_after(headers: Mapping[str, str] | None) -> RetryAfter:

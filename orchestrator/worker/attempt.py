@@ -603,7 +603,7 @@ class RunningAttempt:
         if "_calls" in vars(self.ctx) and (chunks := self.ctx._calls.suspension.chunks):
             if type(report) is CompleteTask:
                 chunks.finish("")
-            chunks.send(is_last=True)
+            chunks.send()
         self._end_pass()
         self._services.deliver(self._claim, report)
 

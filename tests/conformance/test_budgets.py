@@ -122,3 +122,22 @@ def test_bad_budgets_and_amounts_are_refused(app):
         one_step(lambda ctx: [ctx.spend(str(name), 1) for name in range(65)], name="many")
     ).status()
     assert ("the limit is 64" in many.error.message, len(many.spent)) == (True, 64)
+
+
+def test_each_try_of_a_checkpoint_counts_although_a_replay_skips_the_earlier_ones(make_app):
+    def pay(ctx):
+        ctx.spend("dollars", 10, upfront=True)
+        raise ConnectionError
+
+    @workflow
+    def persist(ctx):
+        while True:
+            with suppress(ConnectionError):
+                ctx.checkpoint("pay", lambda: pay(ctx))
+            ctx.wait_for("again")
+
+    run = drained(make_app(), persist, budget={"dollars": 25})
+    for _ in range(2):
+        run.signal("again")
+        drain_elsewhere(make_app, persist)
+    assert (run.status().error.type, run.status().spent) == ("BudgetExceeded", {"dollars": 20})

@@ -220,3 +220,63 @@ def test_no_pattern_or_number_in_a_schema_stalls_or_breaks_the_one_who_answers(a
         with pytest.raises(InvalidInput, match=words):
             question.answer(value, by="ana")
     question.answer("aaa", by="ana")
+
+
+def test_concurrent_questions_that_differ_only_in_their_approvers_keep_their_own_answers(app):
+    teams = ["legal", "finance"]
+
+    async def sign(ctx):
+        async def ask(team):
+            return team, (await ctx.aask("Ship it?", approvers=[team])).by
+
+        teams.reverse()
+        return dict(await asyncio.gather(*map(ask, teams)))
+
+    run = drained(app, one_step(sign))
+    for question in app.questions():
+        question.answer(True, by=question.approvers[0])
+    app.drain()
+    assert run.result(0) == {"legal": "legal", "finance": "finance"}
+
+
+def test_a_question_in_an_error_handler_takes_no_other_questions_answer(app):
+    failing = iter("AB")
+
+    def settle(ctx):
+        try:
+            raise LookupError(order := next(failing))
+        except LookupError:
+            return ctx.ask("Write it off?", subject=order).value
+
+    run = drained(app, one_step(settle))
+    app.questions()[0].answer(True, by="ana")
+    app.drain()
+    assert run.status().status == "escalated"
+
+
+@pytest.mark.parametrize("by_signal", [False, True])
+def test_what_a_concurrent_wait_has_accepted_is_not_validated_again(make_app, by_signal):
+    stock = [5]
+
+    def in_stock(count):
+        assert count <= stock[0]
+        return count
+
+    wanted = Annotated[int, AfterValidator(in_stock)]
+
+    @workflow
+    async def sell(ctx):
+        count = ctx.await_for("count", type=wanted) if by_signal else ctx.aask("How many?", type=wanted)
+        await asyncio.gather(count, ctx.aask("Sure?"))
+        await ctx.acheckpoint("take", lambda: stock.append(stock.pop() - 4))
+        await ctx.await_for("paid")
+
+    app = make_app()
+    run = drained(app, sell)
+    run.signal("count", 4)
+    for question in app.questions():
+        question.answer(question.question == "Sure?" or 4, by="ana")
+    app.drain()
+    run.signal("paid")
+    drain_elsewhere(make_app, sell)
+    assert (run.status().status, stock) == ("completed", [1])

@@ -253,3 +253,24 @@ def test_bad_input_is_refused_with_its_cause(app, monkeypatch):
     ]:
         with pytest.raises(error, match=words):
             call()
+
+
+def test_chunks_keep_their_order_around_calls_while_another_task_commits(app):
+    @step
+    async def echo(ctx, number: int):
+        ctx.stream().write(number)
+
+    @workflow
+    async def talk(ctx):
+        async def speak():
+            for number in range(0, 60, 2):
+                ctx.stream().write(number)
+                await echo(ctx, number + 1)
+
+        async def store():
+            for number in range(100):
+                await ctx.acheckpoint(str(number), lambda: None)
+
+        await asyncio.gather(speak(), store())
+
+    assert values(app.run(talk)) == list(range(60))

@@ -6,15 +6,13 @@ from contextlib import contextmanager
 from langchain_core.exceptions import ModelError, ModelRateLimitError
 
 from orchestrator.errors import BudgetExceeded, LeaseLost, StoreError
-from orchestrator.integrations.recording import retry_after
+from orchestrator.integrations.recording import is_refusal, retry_after
 from orchestrator.saga.retry import RetryAfter
 from orchestrator.worker.context.control_flow_exceptions import unretryable
 
 # The attribute that marks an error which a model's client has raised. A replayed error has it too.
 _FROM_MODEL = "raised_by_model"
 _TOO_MANY_REQUESTS = 429
-# The same request may succeed later after these two statuses, and after no other from 400 to 499.
-_TIMEOUT_AND_CONFLICT = 408, 409
 
 
 def ends_attempt(error: BaseException) -> bool:
@@ -48,7 +46,7 @@ def translating_model_errors() -> Iterator[None]:
         if _is_models(error):
             if is_rate_limit(error):
                 raise retry_after(getattr(getattr(error, "response", None), "headers", None)) from error
-            if 400 <= (status := _status_of(error)) < 500 and status not in _TIMEOUT_AND_CONFLICT:
+            if (status := _status_of(error)) == _TOO_MANY_REQUESTS or is_refusal(status):
                 unretryable(error)
         raise
 

@@ -13,9 +13,6 @@ from orchestrator.integrations import recording
 from orchestrator.integrations.openai_agents.agent_runs import AgentRun
 from orchestrator.worker.context.control_flow_exceptions import unretryable
 
-# A request that has timed out or has met a lock may succeed later.
-_PASSING_STATUSES = 408, 409
-
 
 @contextmanager
 def classified() -> Iterator[None]:
@@ -26,7 +23,7 @@ def classified() -> Iterator[None]:
         # OpenAI also sends a 429 when an account has no credit left, and waiting does not end that.
         if error.status_code == 429 and error.code != "insufficient_quota":
             raise recording.retry_after(error.response.headers) from error
-        if 400 <= error.status_code < 500 and error.status_code not in _PASSING_STATUSES:
+        if error.status_code == 429 or recording.is_refusal(error.status_code):
             unretryable(error)
         raise
     except UserError as error:

@@ -1,12 +1,13 @@
 """This module turns a `@step` into a tool of the OpenAI Agents SDK."""
 
-from inspect import Parameter, Signature
+from inspect import Signature
 from typing import Any
 
 from agents import FunctionTool, function_tool
 
 from orchestrator.errors import DefinitionError, InvalidInput, StepFailed, short_repr
 from orchestrator.integrations.openai_agents.agent_runs import current_run
+from orchestrator.integrations.step_tools import tool_parameters
 from orchestrator.saga.called_step import CalledStep
 from orchestrator.worker.context.control_flow_exceptions import misuse
 
@@ -33,22 +34,13 @@ def tool(step: CalledStep[..., Any], /, **options: Any) -> FunctionTool:
         ctx: Any = run.ctx
         return await run.side_by_side(lambda: step.acall(ctx, *args, **kwargs), StepFailed, InvalidInput)
 
-    own = [
-        each.replace(annotation=_type_of(step, each))
-        for each in step._parameters.signature.parameters.values()
-    ]
+    own = tool_parameters(step)
     call.__name__, call.__doc__ = step.name, step.fn.__doc__
     call.__annotations__ = {each.name: each.annotation for each in own}
     vars(call).update({"__signature__": Signature(own), STEP: step})
     made: FunctionTool = function_tool(call, **options)
     made.is_enabled = _RequireRunner(step.name, made.is_enabled)
     return made
-
-
-def _type_of(step: CalledStep[..., Any], parameter: Parameter) -> Any:
-    hint = step._parameters.type_of(parameter.name)
-    is_variadic = parameter.kind in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
-    return hint.__args__[-1] if is_variadic else hint
 
 
 class _RequireRunner:

@@ -15,9 +15,6 @@ from pydantic_ai.exceptions import (
 from orchestrator.integrations import recording
 from orchestrator.saga.retry import RetryAfter
 
-# A timeout, a conflict, a request that came too early and a rate limit can pass.
-_PASSING_STATUSES = 408, 409, 425, 429
-
 
 def cannot_succeed(error: BaseException) -> bool:
     """Returns whether a retry would only raise the same error again."""
@@ -26,7 +23,7 @@ def cannot_succeed(error: BaseException) -> bool:
     if isinstance(error, ModelQuotaExceededError | ModelRequestRejectedError):
         return True
     if isinstance(error, ModelHTTPError):
-        return 400 <= error.status_code < 500 and error.status_code not in _PASSING_STATUSES
+        return recording.is_refusal(error.status_code)
     # A model that is asked again may give a better answer.
     return is_non_retryable(error) and not isinstance(error, ModelAPIError | UnexpectedModelBehavior)
 

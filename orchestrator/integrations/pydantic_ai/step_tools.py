@@ -9,6 +9,7 @@ from pydantic_ai.exceptions import ToolFailed
 
 from orchestrator.errors import DefinitionError, StepFailed, short_repr
 from orchestrator.integrations.pydantic_ai.durability import SagaDurability
+from orchestrator.integrations.step_tools import tool_parameters
 from orchestrator.saga.called_step import CalledStep
 
 _RUN_CONTEXT = Parameter("_run_context", Parameter.POSITIONAL_ONLY, annotation=RunContext[Any])
@@ -44,17 +45,10 @@ def tool(step: CalledStep[..., Any], /, *, report_failure: bool = False, **optio
                 raise ToolFailed(failed.error.message) from failed
             raise
 
-    own = step._parameters.signature.parameters.values()
-    parameters = [_RUN_CONTEXT, *(each.replace(annotation=_type_of(step, each)) for each in own)]
+    parameters = [_RUN_CONTEXT, *tool_parameters(step)]
     call.__name__, call.__doc__ = step.name, inspect.getdoc(step.fn)
     call.__annotations__ = {each.name: each.annotation for each in parameters}
     call.__annotations__["return"] = step._result_codec().annotation
     call.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
     # The step's task is the call's record, so the call needs no checkpoint around it.
     return Tool(call, takes_ctx=True, durable=False, **options)
-
-
-def _type_of(step: CalledStep[..., Any], parameter: Parameter) -> Any:
-    """Returns a parameter's annotation as a type, which for `*args` or `**kwargs` is that of one value."""
-    hint = step._parameters.type_of(parameter.name)
-    return hint.__args__[-1] if parameter.kind in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD) else hint

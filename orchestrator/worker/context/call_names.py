@@ -102,11 +102,11 @@ class CallNames:
         """Returns the name for a call that `identity` tells apart from the concurrent calls of its label."""
         return self._counter.take(self._scoped(f"{shorten(label)} {digest(identity)[:10]}"))
 
-    def for_question(self, arguments: Any) -> tuple[str, bool]:
-        """Returns the name for a question, and whether its text and subject must match on a rerun."""
+    def for_question(self, arguments: Any) -> str:
+        """Returns the name for a question. `arguments` tell it apart from the concurrent ones."""
         suffix = self.handler_suffix()
         own = "" if self._record.is_main_flow() else f" {digest(arguments)[:12]}"
-        return self.next_name(f"question{own}{suffix}"), not suffix
+        return self.next_name(f"question{own}{suffix}")
 
     def for_wait(self, name: str) -> str:
         """Returns the name under which to store a wait that the step calls `name`, numbered if it repeats."""

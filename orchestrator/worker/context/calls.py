@@ -61,6 +61,8 @@ class StepCalls:
         self.suspension = Suspension(state, record)
         self.unawaited = UnawaitedCalls()
         self._allowed_at = 0.0
+        # How many asyncio tasks are in `run_shielded`, even if their work has already ended.
+        self.shielded = 0
 
     @contextmanager
     def open(self, name: str, kind: str) -> Iterator[Call]:
@@ -145,9 +147,13 @@ class StepCalls:
         the work finishes whatever has cancelled it.
         """
         state = self.state
-        return await calling_task.run_shielded(
-            work, state.in_flight, lambda: (always or state.wait is not None) and not state.cancelled
-        )
+        self.shielded += 1
+        try:
+            return await calling_task.run_shielded(
+                work, state.in_flight, lambda: (always or state.wait is not None) and not state.cancelled
+            )
+        finally:
+            self.shielded -= 1
 
     def require_pass_active(self, name: str) -> None:
         """Raises if the step may not make a `ctx` call now.

@@ -111,7 +111,9 @@ class StepCheckpoints:
                 await self._await_turn(name)
             raise
         # A new call that nothing else overlaps has no order to keep.
-        if self._is_in_side_task() and (was_stored or not self._async_outcomes().is_caller_alone()):
+        if self._is_in_side_task() and (
+            was_stored or self._calls.shielded or not self._async_outcomes().is_caller_alone()
+        ):
             await self._await_turn(name)
         return value
 

@@ -75,10 +75,9 @@ class ChunkBuffer:
                 if place == within and (count := self._counts.get((within, name), 0)) < earlier:
                     self._unsent.append(WriteChunks(0, 0, name, [], count, within, is_last=True))
 
-    def send(self, *, is_last: bool = False) -> None:
-        """Hands the chunks to the worker. It blocks only for the last ones, which precede a report."""
-        if not self._sending.acquire(blocking=is_last):
-            self._send_soon()
+    def send(self, *, blocking: bool = True) -> None:
+        """Hands the chunks to the worker, after any that another thread is sending or committing."""
+        if not self._sending.acquire(blocking=blocking):
             return
         try:
             if self._has_claim() and (commands := self._take()):
@@ -92,15 +91,21 @@ class ChunkBuffer:
     def taken(self, confirm: Callable[[], None]) -> Iterator[list[WriteChunks]]:
         """Yields the chunks for the caller to commit, once `confirm` has waited for those sent before."""
         with self._sending:
-            confirm()
-            commands = self._take()
-            try:
-                yield commands
-            except BaseException:
-                with self._lock:
-                    self._unsent[:0] = commands
-                self._send_soon()
-                raise
+            # They are taken first, since a later chunk may follow a result that is not committed yet.
+            if commands := self._take():
+                try:
+                    confirm()
+                    for command in commands:
+                        command.fence = self._state.claim.fence
+                    yield commands
+                except BaseException:
+                    with self._lock:
+                        self._unsent[:0] = commands
+                    self._send_soon()
+                    raise
+                return
+        confirm()
+        yield []
 
     def _take(self) -> list[WriteChunks]:
         with self._lock:
@@ -117,5 +122,5 @@ class ChunkBuffer:
     def _on_due(self) -> None:
         self._is_due = False
         if not self._state.has_reported:
-            self.send()
+            self.send(blocking=False)
             self._send_soon()

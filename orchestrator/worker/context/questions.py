@@ -32,8 +32,8 @@ def ask(
         codec = codec_of(answer_type, "The answer to a question")
     # An answer must never be used for another question than the one that the person saw.
     arguments = [question.text, question.subject]
-    first, must_match = calls.names.for_question(arguments)
-    name, compared = first, CallArguments(arguments if must_match else None)
+    first = calls.names.for_question([*arguments, question.approvers])
+    name, compared = first, CallArguments(arguments)
     repeats = count(2)
     while True:
         if name not in record.stored_calls:
@@ -44,11 +44,9 @@ def ask(
                 raise TimeoutError(f"Nobody answered in time: {question.text}")
         following = f"{first} asked {next(repeats)}"
         if following not in record.stored_calls:
-            # If a later call is stored, an earlier pass has already accepted this answer.
-            was_accepted = name != record.last_stored and name not in record.outcomes
-            if isinstance(
-                outcome := _decode(question, ended.value, codec, was_accepted=was_accepted), Answer
-            ):
+            outcome = _decode(question, ended.value, codec, was_accepted=waits.was_accepted(name))
+            if isinstance(outcome, Answer):
+                waits.note_accepted(name, codec)
                 return outcome
             question = outcome
         name = following

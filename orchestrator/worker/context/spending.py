@@ -69,7 +69,9 @@ class StepSpending:
         return spending.spend(transaction, claim.stream, command, self._state.services.worker_name)
 
     def _command(self, call: Call, amounts: Amounts, *, upfront: bool = False) -> Spend:
-        stem, claim = digest(call.name, amounts, upfront)[:12], self._state.claim
+        # A replay skips the tries of a checkpoint that have failed, so each try numbers its own spending.
+        tries = [self._calls.record.errors.next_key(each.name) for each in call.outwards() if each.outer]
+        stem, claim = digest(tries, amounts, upfront)[:12], self._state.claim
         with self._lock:
             self._repeats[stem] += 1
             key = f"{stem} {self._repeats[stem]}"

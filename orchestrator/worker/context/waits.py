@@ -27,6 +27,9 @@ from orchestrator.worker.context.control_flow_exceptions import (
     validating,
 )
 
+# This begins the name of an answer which says that a wait's value has passed its validators.
+_ACCEPTED_PREFIX = "accepted "
+
 
 class StepWaits:
     """A `StepWaits` suspends a step that begins a wait, and gives it the wait's outcome.
@@ -109,11 +112,27 @@ class StepWaits:
 
     def decode_payload(self, name: str, signal: str, payload: Any, codec: Codec) -> Any:
         """Decodes the payload of a signal that the named wait has consumed."""
-        # If a later call is stored, an earlier pass has already accepted this payload.
-        was_accepted = name != self._record.last_stored and name not in self._record.outcomes
         with caused_by_wait(name):
-            decode = partial(codec.decode_foreign, again=was_accepted)
-            return decode_stored(decode, payload, f"The payload of signal {signal!r}")
+            decode = partial(codec.decode_foreign, again=self.was_accepted(name))
+            value = decode_stored(decode, payload, f"The payload of signal {signal!r}")
+        self.note_accepted(name, codec)
+        return value
+
+    def was_accepted(self, name: str) -> bool:
+        """Returns whether an earlier pass has validated what the named wait brought, and has gone on."""
+        record = self._record
+        if name in record.outcomes:
+            return _ACCEPTED_PREFIX + name in record.answers
+        return name != record.last_stored
+
+    def note_accepted(self, name: str, codec: Codec) -> None:
+        """Notes that what a wait brought is valid. Later calls show that, unless the wait is concurrent."""
+        if (
+            name in self._record.outcomes
+            and codec.annotation not in (Any, bool)
+            and not self.was_accepted(name)
+        ):
+            self._record.add_answer(_ACCEPTED_PREFIX + name, True)
 
     def name_for(self, name: object) -> str:
         """Returns the name under which to store a wait that the step has named."""
