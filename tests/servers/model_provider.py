@@ -51,6 +51,10 @@ class Reply:
     cut: bool = False
     # More items of the output, such as a custom tool's call. Only the Responses protocol has these.
     items: Sequence[dict[str, Any]] = ()
+    # Ends a stream's body cleanly after its first piece, with nothing that says the answer is whole.
+    ends_early: bool = False
+    # Even with this, a Chat Completions stream has usage only if the request asks for it.
+    has_usage: bool = True
 
     @property
     def pieces(self):
@@ -236,10 +240,12 @@ class _Handler(BaseHTTPRequestHandler):
                 reply.hold._block()
             if reply.cut:
                 return
+            if reply.ends_early:
+                break
         self.wfile.write(b"0\r\n\r\n")
 
 
-# Marks the place in a stream at which it is held or cut.
+# Marks the place in a stream at which it is held, cut or ended early.
 _MIDDLE = object()
 
 
@@ -268,7 +274,7 @@ class _ChatAnswer(_Answer):
         if self.calls:
             message["tool_calls"] = list(map(self._call, self.calls))
         choice = {"index": 0, "message": message, "finish_reason": self._finish_reason()}
-        return self._body("chat.completion", [choice], usage=self._usage())
+        return self._body("chat.completion", [choice], **self._usage())
 
     def events(self):
         yield self._delta({"role": "assistant", "content": ""})
@@ -277,8 +283,8 @@ class _ChatAnswer(_Answer):
             yield self._delta({"tool_calls": [{"index": index, **self._call(call._replace(arguments=""))}]})
             yield self._delta({"tool_calls": [{"index": index, "function": {"arguments": call.arguments}}]})
         yield self._delta({}, self._finish_reason())
-        if (self.request.body.get("stream_options") or {}).get("include_usage"):
-            yield self._chunk([], usage=self._usage())
+        if self.reply.has_usage and (self.request.body.get("stream_options") or {}).get("include_usage"):
+            yield self._chunk([], **self._usage())
         yield "data: [DONE]\n\n"
 
     def _delta(self, delta, finish_reason=None):
@@ -303,7 +309,8 @@ class _ChatAnswer(_Answer):
 
     def _usage(self):
         read, written = self.reply.input_tokens, self.reply.output_tokens
-        return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+        usage = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+        return {"usage": usage} if self.reply.has_usage else {}
 
 
 class _ResponsesAnswer(_Answer):
@@ -318,7 +325,7 @@ class _ResponsesAnswer(_Answer):
             "output_tokens_details": {"reasoning_tokens": 0},
             "total_tokens": read + written,
         }
-        return self._body("completed", self._items(), usage)
+        return self._body("completed", self._items(), usage if self.reply.has_usage else None)
 
     def events(self):
         yield self._event("created", response=self._body("in_progress", [], None))
