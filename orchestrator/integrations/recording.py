@@ -4,6 +4,7 @@ Each call is a checkpoint, so a replay of the agent's loop gets the stored resul
 """
 
 import asyncio
+import math
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -17,6 +18,7 @@ from orchestrator.worker.context.context import AttemptContext
 _DEFAULT_PAUSE_S = 5
 # A timeout, a conflict, a request that came too early and a rate limit can pass.
 _PASSING_STATUSES = 408, 409, 425, 429
+_CHARS_PER_TOKEN = 4
 _USAGE_NAMES = "tokens", "input_tokens", "output_tokens", "requests"
 
 
@@ -76,6 +78,11 @@ def spend_usage(ctx: AttemptContext, input_tokens: int, output_tokens: int) -> N
     assert call.outer is not None, "usage is spent inside a recorded call"
     earlier = call.usage or {}
     call.usage = {name: earlier.get(name, 0) + each for name, each in zip(_USAGE_NAMES, amounts, strict=True)}
+
+
+def estimated_tokens(text: str) -> int:
+    """Returns about how many tokens a text has, for a provider that reports no usage."""
+    return math.ceil(len(text) / _CHARS_PER_TOKEN)
 
 
 def is_refusal(status: int) -> bool:

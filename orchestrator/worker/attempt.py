@@ -29,6 +29,7 @@ from orchestrator.events.types import DeferralScope
 from orchestrator.limits import check_key_or_affinity
 from orchestrator.observability import log_filters, tracing
 from orchestrator.queries.run_status import ErrorInfo
+from orchestrator.rules.checkpoints import CAUGHT_ERROR_PREFIX
 from orchestrator.rules.claims import CompleteTask, DeferTask, ReleaseTask
 from orchestrator.rules.failures import FailTask
 from orchestrator.rules.state import FORWARD_ROLES, Route, TaskState
@@ -139,7 +140,7 @@ class RunningAttempt:
         self._function = function
         is_workflow = claim.state.is_workflow(claim.task)
         self._state = AttemptState(services, claim, program, is_workflow)
-        self._interruptions = claim.task.interruptions
+        self._interruptions, self._starts = claim.task.interruptions, claim.task.starts
         self._entity_state: HandlerState | None = None
         self.ctx = AttemptContext(self._state)
         # The event loop that the attempt needs in order to continue, if any.
@@ -189,15 +190,34 @@ class RunningAttempt:
         wait, task = exchange.wait, claim.task
         is_over = wait is not None and (wait.kind == "outcomes" or wait.name in (task.calls or ()))
         is_at_home = services.deps is self._services.deps and self.loop in (None, services.loop.current)
-        if not (is_over and is_at_home) or self._state.has_reported:
+        if not (is_over and is_at_home) or self._state.has_reported or self._is_overtaken(claim):
             exchange.reply(None)
             return False
+        self._starts = task.starts
         self._services = self._state.services = services
         self._claim = self._state.claim = claim
         self.timeout, self._began_at = TimeoutClock(task), time.monotonic()
         services.loop.is_used |= self.loop is not None
         exchange.reply(reply_for(task, exchange.known))
         return True
+
+    def _is_overtaken(self, claim: ClaimedTask) -> bool:
+        """Returns whether another pass has run meanwhile, and may have finished what this one was doing.
+
+        That pass may have ended a checkpoint in whose function this one waits, or have replaced its chunks.
+        """
+        task, record = claim.task, self.ctx._record
+        if task.starts <= self._starts + 1:
+            return False
+        new_answers = (task.answers or {}).keys() - record.answers.keys()
+        if self.ctx._calls.suspension.chunks or any(
+            each.startswith(CAUGHT_ERROR_PREFIX) for each in new_answers
+        ):
+            return True
+        return any(
+            call.kind == "checkpoint" and name in record.used and name not in record.stored_calls
+            for name, call in (task.calls or {}).copy().items()
+        )
 
     def withdraw(self) -> bool:
         """Prevents the attempt's coroutine from beginning. Returns False if it is too late for that."""

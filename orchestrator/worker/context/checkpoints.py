@@ -95,27 +95,26 @@ class StepCheckpoints:
 
         The value of `fn` is awaited if it is awaitable.
         """
-        was_stored = isinstance(name, str) and name in self._record.stored_calls
-        try:
-            value = await self._calls.run_shielded(
-                partial(self._acheckpoint, name, fn, value_type, is_required)
-            )
-        except CutShort as error:
-            if not self._record.is_main_flow():
-                # The code that cancelled this task in the earlier pass is about to cancel it again.
-                await asyncio.sleep(error.after_s + 1)
-            raise
-        except Exception:
-            # A replay raises the stored error at once, so the error must keep its place in the order too.
-            if self._is_in_side_task() and self._state.fatal_error is None:
-                await self._await_turn(name)
-            raise
-        # A new call that nothing else overlaps has no order to keep.
-        if self._is_in_side_task() and (
-            was_stored or self._calls.shielded or not self._async_outcomes().is_caller_alone()
-        ):
-            await self._await_turn(name)
-        return value
+        was_stored, names = isinstance(name, str) and name in self._record.stored_calls, [name]
+        is_in_side_task = self._is_in_side_task()
+
+        async def run() -> Any:
+            try:
+                value = await self._calls.run_shielded(
+                    partial(self._acheckpoint, name, fn, value_type, is_required)
+                )
+            except CutShort as error:
+                if not self._record.is_main_flow():
+                    # The code that cancelled this task in the earlier pass is about to cancel it again.
+                    await asyncio.sleep(error.after_s + 1)
+                raise
+            # A new call that nothing else overlaps has no order to keep.
+            may_be_alone = is_in_side_task and not (was_stored or self._calls.shielded)
+            if may_be_alone and self._async_outcomes().is_caller_alone():
+                names.clear()
+            return value
+
+        return await (self._in_turn(run, names) if is_in_side_task else run())
 
     async def run_in_order(self, work: Callable[[], Awaitable[T]]) -> T:
         """Awaits a blocking method that runs in a thread, such as `ctx.publish` or `app.start`.
@@ -131,15 +130,35 @@ class StepCheckpoints:
             recorded_names.set(names)
             return await work()
 
+        run = self._run_in_thread if is_workflow else self._calls.run_shielded
+        return await self._in_turn(partial(run, noting_names), names)
+
+    async def _in_turn(self, work: Callable[[], Awaitable[T]], names: list[str]) -> T:
+        """Awaits `work`, and then the turn of the first of `names`, whether `work` returns or raises."""
+        is_workflow = self._state.is_workflow
+        await_turn = self._await_turn_despite_cancel if is_workflow else self._await_turn
         try:
-            value = await (self._run_in_thread if is_workflow else self._calls.run_shielded)(noting_names)
-        except Exception:
-            if names and self._state.fatal_error is None:
-                await self._await_turn(names[0])
+            value = await work()
+        except (Exception, asyncio.CancelledError) as error:
+            is_ordered = isinstance(error, Exception) or (is_workflow and not self._state.cancelled)
+            if names and is_ordered and self._state.fatal_error is None:
+                await await_turn(names[0])
             raise
         if names:
-            await self._await_turn(names[0])
+            await await_turn(names[0])
         return value
+
+    async def _await_turn_despite_cancel(self, name: str) -> None:
+        """Raises a cancel only in the method's turn, since in another pass its thread may end after that."""
+        state, cancel = self._state, None
+        while cancel is None or not (state.fatal_error or state.cancelled):
+            try:
+                await self._await_turn(name)
+                break
+            except asyncio.CancelledError as error:
+                cancel = error
+        if cancel is not None:
+            raise cancel
 
     async def _run_in_thread(self, work: Callable[[], Awaitable[T]]) -> T:
         """Awaits a workflow's blocking methods one at a time, so that each pass numbers them in one order."""
@@ -268,7 +287,7 @@ class StepCheckpoints:
 
     def _store_with_usage(self, call: Call, command: StoreCheckpoint) -> RecordedCall:
         """Spends a checkpoint's usage, and stores the checkpoint in the same commit if the budget allows."""
-        spending, usage = self._spending(), call.usage
+        spending = self._spending()
         spend = spending.usage_of(call)
 
         def write(transaction: Transaction) -> RecordedCall | Overrun:
@@ -276,8 +295,9 @@ class StepCheckpoints:
 
         try:
             stored = self._calls.commit(write)
-        except LeaseLost:
-            call.usage = usage
+        except Exception:
+            # If the commit has happened after all, the run recognises the same command.
+            self._calls.suspension.send_now([spend])
             raise
         if isinstance(stored, Overrun):
             raise exceeded(stored)
