@@ -27,6 +27,7 @@ from pydantic_ai import (
 from pydantic_ai.capabilities import HandleDeferredToolCalls, Hooks, ModelFallback, RetryOnModelErrors
 from pydantic_ai.exceptions import ModelHTTPError, UnexpectedModelBehavior
 from pydantic_ai.mcp import MCPToolset
+from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
 from pydantic_ai.models.test import TestModel as ScriptlessModel
@@ -461,17 +462,64 @@ def test_stream_text_with_its_default_pauses_can_be_replayed(provider, make_agen
     assert replayed(body).result() == ["Yes it is"]
 
 
-def test_a_stream_that_breaks_is_retracted_and_counted(provider, make_agent, replayed):
-    provider.script = in_turn(Reply(["Yes ", "it is"], cut=True), Reply(["No ", "it is not"]))
-    agent = make_agent()
-
+def streaming(agent):
     async def body(ctx):
         async with agent.run_stream_events("Hi") as events:
             return [event async for event in events][-1].result.output
 
-    run = replayed(body)
+    return body
+
+
+@pytest.mark.parametrize("kind", [OpenAIChatModel, OpenAIResponsesModel])
+@pytest.mark.parametrize("fault", ["cut", "ends_early"])
+def test_a_stream_that_breaks_is_retracted_and_counted(
+    provider, make_agent, make_model, replayed, kind, fault
+):
+    provider.script = in_turn(Reply(["Yes ", "it is"], **{fault: True}), Reply(["No ", "it is not"]))
+    run = replayed(streaming(make_agent(model=make_model(kind=kind))))
     assert (run.result(), streamed(run)) == ("No it is not", ["No ", "it is not"])
-    assert run.status().spent["requests"] == 2
+    # "Hi" and "Yes " are estimated at one token each.
+    assert run.status().spent == {"tokens": 17, "input_tokens": 11, "output_tokens": 6, "requests": 2}
+
+
+def test_a_stream_that_ends_early_is_noticed_behind_a_fallback(provider, make_agent, make_model, replayed):
+    provider.script = in_turn(Reply(["Yes ", "it is"], ends_early=True), "No")
+    model = FallbackModel(make_model(), make_model(kind=OpenAIResponsesModel))
+    assert replayed(streaming(make_agent(model=model))).result() == "No"
+
+
+def test_a_model_need_not_report_a_finish_reason(provider, make_agent, replayed):
+    provider.script = in_turn(Reply(["Yes", "unsent"], ends_early=True))
+    lenient = OpenAIChatModel("gpt-test", profile={"openai_chat_streaming_requires_finish_reason": False})
+
+    async def body(ctx):
+        models = lenient, ScriptlessModel(custom_output_text="No")
+        return [await streaming(make_agent(model=model))(ctx) for model in models]
+
+    assert (replayed(body).result(), len(provider.requests)) == (["Yes", "No"], 1)
+
+
+@pytest.mark.parametrize("run_agent", [asking, streaming])
+def test_a_blank_line_separates_answers_across_retries(provider, make_agent, replayed, run_agent):
+    look = [Call("weather", {"city": "Oslo"})]
+    provider.script = in_turn(
+        Reply(calls=look),
+        Reply("Looking.", calls=look),
+        Reply(calls=look),
+        Reply(["Rain", "y."], cut=True),
+        "Wrong.",
+        Reply(["Sun", "ny."]),
+    )
+    agent = make_agent(weather)
+
+    @agent.output_validator
+    def check(text: str) -> str:
+        if text == "Wrong.":
+            raise ModelRetry("look again")
+        return text
+
+    run = replayed(run_agent(agent))
+    assert (run.result(), "".join(streamed(run))) == ("Sunny.", "Looking.\n\nSunny.")
 
 
 def test_an_event_handler_gets_each_event_once(provider, make_agent, replayed):
@@ -542,6 +590,16 @@ def test_a_bad_token_or_payload_is_refused(app):
         resolve_external_event(app, "trip:" + "0" * 32, object())
 
 
+def test_the_rest_of_a_paused_answer_follows_without_a_blank_line(replayed):
+    def answer(messages, info):
+        if isinstance(messages[-1], ModelResponse):
+            return ModelResponse([TextPart("ny.")])
+        return ModelResponse([TextPart("Sun")], state="suspended")
+
+    run = replayed(asking(Agent(FunctionModel(answer), capabilities=[SagaDurability()])))
+    assert "".join(streamed(run)) == run.result() == "Sunny."
+
+
 def test_the_agents_own_pauses_need_no_worker(provider, make_agent, make_app):
     provider.script = in_turn(rate_limited(30), "Hello.")
     chat = chat_with(make_agent(capabilities=[RetryOnModelErrors()]))
@@ -607,9 +665,42 @@ def test_a_rate_limit_defers_the_run_without_using_an_attempt(provider, make_age
 )
 def test_only_an_error_that_can_pass_is_retried(provider, make_agent, replayed, failure, requests):
     provider.script = in_turn(failure)
-    run = replayed(asking(make_agent()))
+    # This model's client has its default retries.
+    run = replayed(asking(make_agent(model="openai-chat:gpt-test")))
+    assert not run.status().spent
     assert (run.status().status, len(provider.requests)) == ("compensated", requests)
     assert API_KEY not in log_of(run)
+
+
+@pytest.mark.parametrize("place", ["agent", "model", "outside a run"])
+def test_the_client_retries_if_asked_to_or_outside_a_run(provider, make_agent, app, place):
+    provider.script = in_turn(Failure(503, headers={"retry-after-ms": "1"}), "Hello.")
+    settings = {place: {"max_retries": 1}}
+    model = OpenAIChatModel("gpt-test", settings=settings.get("model"))
+    agent = make_agent(model=model, model_settings=settings.get("agent"))
+    if place == "outside a run":
+        asyncio.run(agent.run("Hi"))
+    else:
+        app.run(chat_with(agent))
+    assert [request.headers["x-stainless-retry-count"] for request in provider.requests] == ["0", "1"]
+
+
+@pytest.mark.parametrize("kind", [OpenAIChatModel, OpenAIResponsesModel])
+@pytest.mark.parametrize("run_agent", [asking, streaming])
+def test_usage_that_is_not_reported_is_estimated(provider, make_agent, make_model, replayed, kind, run_agent):
+    provider.script = in_turn(Reply("y" * 80, calls=[Call("weather", {"city": "x" * 400})], has_usage=False))
+    agent = make_agent(weather, model=make_model(kind=kind), instructions="z" * 800)
+    status = replayed(run_agent(agent), budget={"tokens": 500}).status()
+    assert (status.error.type, status.spent["requests"]) == ("BudgetExceeded", 2)
+    assert 240 < status.spent["output_tokens"] < 260
+    assert 620 < status.spent["input_tokens"] < 750
+
+
+def test_a_wrong_option_is_named():
+    with pytest.raises(InvalidInput, match="approval_timeout must be a number of seconds"):
+        SagaDurability(approval_timeout="2d")
+    with pytest.raises(DefinitionError, match="requires_approval=True"):
+        book(needs_approval=True)
 
 
 def test_a_fallback_model_comes_before_a_pause(provider, make_agent, make_model, replayed):

@@ -6,7 +6,7 @@ from contextlib import ExitStack, asynccontextmanager
 from contextvars import ContextVar
 from typing import Any
 
-from pydantic_ai import RetryFeedbackPart, UnexpectedModelBehavior
+from pydantic_ai import ModelResponse, RetryFeedbackPart, UnexpectedModelBehavior
 from pydantic_ai.durable_exec import ModelRequestParams
 
 from orchestrator.errors import BudgetExceeded, LeaseLost
@@ -16,6 +16,7 @@ from orchestrator.worker.context.context import AttemptContext
 from orchestrator.worker.context.control_flow_exceptions import is_unretryable
 
 DEFAULT_STREAM = "output"
+_BETWEEN_ANSWERS = "\n\n"
 
 # These errors are for the engine, so no hook of the agent may recover from them or show them to the model.
 _ENGINE_ERRORS = RetryAfter, BudgetExceeded, LeaseLost
@@ -40,6 +41,10 @@ class AgentRun:
         # The name of the model's latest recorded call, and the step and the attempt that it answered.
         self._last_model_call: str | None = None
         self._last_request = -1, 0
+        # The model's recorded calls whose text is in the stream.
+        self._shown_calls: set[str | None] = set()
+        # What goes before the next text of the answer that is being written, and whether it has any text yet.
+        self._prefix, self._has_written = "", False
         self.held_models = ExitStack()
         self._engine_error: Exception | None = None
         self._in_progress: set[asyncio.Future[None]] = set()
@@ -49,7 +54,8 @@ class AgentRun:
     def write(self, text: str) -> None:
         """Writes some of the model's text to the run's stream."""
         if text and self.stream is not None:
-            self.ctx.stream(self.stream).write(text)
+            self.ctx.stream(self.stream).write(self._prefix + text)
+            self._prefix, self._has_written = "", True
 
     async def record(self, label: str, identity: Any, call: Callable[[], Awaitable[Any]]) -> Any:
         """Returns the JSON that `call` returns, or that it returned in an earlier pass."""
@@ -103,12 +109,21 @@ class AgentRun:
         async def ask() -> Any:
             if is_correction and self.stream is not None and self._last_model_call is not None:
                 recording.retract(self.ctx, self._last_model_call, self.stream)
-            return {"call": recording.name_of_call(self.ctx), "response": await call()}
+            # A request that ends with the model's own text asks for the rest of a paused answer.
+            goes_on = any(isinstance(last, ModelResponse) and last.text for last in request.messages[-1:])
+            self._prefix = _BETWEEN_ANSWERS if self._shown_calls and not goes_on else ""
+            self._has_written = False
+            stored = {"call": recording.name_of_call(self.ctx), "response": await call()}
+            return stored | {"is_shown": True} if self._has_written else stored
 
         while True:
+            if is_correction:
+                self._shown_calls.discard(self._last_model_call)
             stored = await self.record(label, identity, ask)
             answer, self._last_model_call = stored["response"], stored["call"]
             self._last_request = step, request.attempt
+            if "is_shown" in stored:
+                self._shown_calls.add(self._last_model_call)
             name = self.ctx._calls.names.by_identity(f"unusable answer {self.agent}", [self.key, identity])
             if name not in self.ctx._record.stored_calls:
                 self._last_answer = name

@@ -28,6 +28,7 @@ from pydantic_ai.exceptions import ModelAPIError
 from orchestrator.integrations import recording
 from orchestrator.integrations.pydantic_ai.agent_runs import AgentRun
 from orchestrator.integrations.pydantic_ai.model_errors import restore_http_class
+from orchestrator.integrations.pydantic_ai.model_requests import SentRequest, sending
 
 Operation = DurableOperation[Any, Any, Any]
 FindRun = Callable[[RunContext[Any]], AgentRun | None]
@@ -132,18 +133,22 @@ class _ModelCall(_RecordedOperation):
 
     async def _execute(self, run: AgentRun, params: Any) -> Any:
         await recording.arequire_budget(run.ctx)
+        operation_id = self._operation.operation_id
+        is_request = isinstance(operation_id, ModelRequestId)
+        request = SentRequest(run.ctx, params if is_request else params.request_context)
+        token = sending.set(request)
         try:
             result = await self._operation.handler(params)
         except BaseException as error:
-            # The error of a stream that broke off carries what the provider had sent by then.
-            for each in vars(error).values():
-                if isinstance(each, ModelResponse):
-                    recording.spend_usage(run.ctx, each.usage.input_tokens, each.usage.output_tokens)
+            request.spend_failure(error)
             raise
+        finally:
+            sending.reset(token)
         response = result if isinstance(result, ModelResponse) else result.response
-        recording.spend_usage(run.ctx, response.usage.input_tokens, response.usage.output_tokens)
-        request = self._operation.operation_id
-        if isinstance(request, ModelRequestId) and not request.streaming:
+        request.spend(response)
+        if isinstance(operation_id, ModelRequestId) and operation_id.streaming:
+            request.require_whole(response)
+        elif is_request:
             run.write("".join(part.content for part in response.parts if isinstance(part, TextPart)))
         return self._operation.result_codec.dump(result)
 

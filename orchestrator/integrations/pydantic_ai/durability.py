@@ -17,6 +17,7 @@ from pydantic_ai import (
     DeferredToolResults,
     ModelMessage,
     ModelResponse,
+    ModelSettings,
     PartDeltaEvent,
     PartStartEvent,
     RunContext,
@@ -45,13 +46,14 @@ from pydantic_ai.models import Model, ModelRequestContext, ModelResolutionContex
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.tools import AgentDepsT
 
-from orchestrator.durations import Duration, timeout_or_none
+from orchestrator.durations import Duration, seconds
 from orchestrator.errors import InvalidInput
 from orchestrator.integrations import recording
 from orchestrator.integrations.pydantic_ai.agent_runs import DEFAULT_STREAM, AgentRun
 from orchestrator.integrations.pydantic_ai.backend import RecordingBackend
 from orchestrator.integrations.pydantic_ai.external_events import SignalWaiter
 from orchestrator.integrations.pydantic_ai.model_errors import as_retry_after, cannot_succeed
+from orchestrator.integrations.pydantic_ai.model_requests import sending
 from orchestrator.integrations.pydantic_ai.model_slots import ModelSlots
 from orchestrator.limits import check_name, check_names
 from orchestrator.rules.seeds_and_hashes import digest
@@ -106,7 +108,7 @@ class SagaDurability(BaseDurabilityCapability[AgentDepsT]):
         super().__init__(models=models, event_stream_handler=self._handle_events, name=name)
         self._stream = None if stream is None else check_name(stream, "A stream's name")
         self._approvers = None if approvers is None else check_names(approvers, "An approver")
-        self._timeout_s = timeout_or_none(approval_timeout)
+        self._timeout_s = None if approval_timeout is None else seconds(approval_timeout, "approval_timeout")
         self._users_handler = event_stream_handler
         self._model_slots = ModelSlots(self.register_model)
 
@@ -189,6 +191,11 @@ class SagaDurability(BaseDurabilityCapability[AgentDepsT]):
         if model_id == requested_id and ctx.agent is self.agent and self.in_durable_unit:
             return model
         return await super().resolve_model_id(ctx, model_id=model_id)
+
+    async def resolve_model_settings(
+        self, ctx: ModelResolutionContext[AgentDepsT], *, model: Model
+    ) -> ModelSettings | None:
+        return None if (request := sending.get()) is None else request.settings_for(model)
 
     async def before_model_request(
         self, ctx: RunContext[AgentDepsT], request_context: ModelRequestContext

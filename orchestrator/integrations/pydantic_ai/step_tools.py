@@ -27,6 +27,10 @@ def tool(step: CalledStep[..., Any], /, *, report_failure: bool = False, **optio
             f"tool() takes a function that is declared with @step, and not {short_repr(step)}. Give a plain "
             "function to the agent as it is."
         )
+    if "needs_approval" in options:
+        raise DefinitionError(
+            "tool() has no option needs_approval for Pydantic AI. Write tool(step, requires_approval=True)."
+        )
 
     async def call(run_context: RunContext[Any], /, *args: Any, **kwargs: Any) -> Any:
         durability = SagaDurability.from_run_context(run_context)
