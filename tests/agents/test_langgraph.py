@@ -3,6 +3,7 @@ import json
 import operator
 import subprocess
 import sys
+import time
 from typing import Annotated, TypedDict
 
 import pytest
@@ -11,6 +12,7 @@ from langchain.agents.middleware import HumanInTheLoopMiddleware, ToolRetryMiddl
 from langchain.agents.structured_output import ToolStrategy
 from langchain_core.caches import InMemoryCache
 from langchain_core.globals import set_llm_cache
+from langchain_core.language_models import GenericFakeChatModel
 from langchain_core.messages import AIMessage, RemoveMessage
 from langchain_core.tools import tool as plain_tool
 from langchain_openai import ChatOpenAI
@@ -316,7 +318,7 @@ def test_a_sub_agent_in_a_tool_is_recorded_and_may_ask(started, provider, mode, 
     assert len(answer_all(app, lambda question: True)) == 1
     assert ended(app, run) == "Booked."
     assert effects() == ["weather Oslo", "book Oslo"] and len(provider.requests) == 5
-    assert streamed(run) == ["Booked."] * (1 if is_durable else 2)
+    assert streamed(run) == ["Booked."]
 
 
 @pytest.mark.parametrize("is_wrapped", [False, True])
@@ -352,7 +354,8 @@ def test_tokens_are_streamed_and_those_of_a_failed_attempt_retracted(started, pr
 
     app, run = started(workflow(sync_chat if mode == "sync" else async_chat))
     assert ended(app, run) == streamed(run) == ["No, ", "it is not"]
-    assert (run.status().spent["requests"], run.status().spent["tokens"]) == (2, 15)
+    # The tokens of the broken request are estimated from "Refund?" and "Yes, ".
+    assert (run.status().spent["requests"], run.status().spent["tokens"]) == (2, 2 + 2 + 15)
 
 
 @pytest.mark.parametrize("version", ["v1", "v2"])
@@ -419,7 +422,8 @@ def test_only_a_request_that_may_succeed_is_retried(started, provider, mode, sta
     app, run = started(invoking(durable(create_agent(model())), mode))
     advance(app, 2 * HOUR)
     assert run.status().status == ("completed" if status == 500 else "compensated")
-    assert len(provider.requests) == run.status().spent["requests"] == requests
+    assert len(provider.requests) == requests
+    assert run.status().spent.get("requests", 0) == requests - 1
 
 
 @both_modes
@@ -665,6 +669,142 @@ def test_doctor_replays_an_open_run_and_finds_a_changed_graph(started, make_app,
     assert len(provider.requests) == len(effects()) == 2
 
 
+@both_modes
+@pytest.mark.parametrize("use_responses_api", [False, True])
+def test_a_stream_that_ends_early_is_retracted_spent_and_retried(started, provider, mode, use_responses_api):
+    provider.script = in_turn(Reply(["Yes, ", "it is"], ends_early=True), Reply(["No, ", "it is not"]))
+    llm = model(streaming=True, base_url=provider.url, use_responses_api=use_responses_api)
+    app, run = started(invoking(durable(create_agent(llm)), mode))
+    assert ended(app, run) == "No, it is not" and streamed(run) == ["No, ", "it is not"]
+    assert run.status().spent["requests"] == 2
+
+
+def test_a_nodes_own_stream_that_ends_early_is_retried(started, provider):
+    provider.script = in_turn(Reply(["Yes, ", "it is"], ends_early=True), Reply(["No, ", "it is not"]))
+
+    def talk(state):
+        return {"city": "".join(each.text for each in model(base_url=provider.url).stream("Well?"))}
+
+    policy = RetryPolicy(initial_interval=0.001, jitter=False, retry_on=Exception)
+    graph = StateGraph(Notes).add_node(talk, retry_policy=policy).add_edge(START, "talk").compile()
+    app, run = started(invoking(durable(graph), "sync"), {})
+    assert ended(app, run)["city"] == "".join(streamed(run)) == "No, it is not"
+    assert run.status().spent["requests"] == 2
+
+
+@pytest.mark.filterwarnings("ignore:.*(beta|experimental|deprecated)")
+def test_a_stream_of_events_that_ends_early_is_retried(started, provider):
+    provider.script = in_turn(Reply(["Yes, ", "it is"], ends_early=True), Reply(["No, ", "it is not"]))
+    agent = durable(create_agent(model(base_url=provider.url)))
+
+    @workflow
+    def chat(ctx, _):
+        return text_of(agent.stream_events({"messages": ["Go"]}, version="v3").output)
+
+    app, run = started(chat)
+    assert ended(app, run) == "".join(streamed(run)) == "No, it is not"
+
+
+def test_a_model_that_reports_no_finish_reason_or_usage_is_accepted_and_estimated(started, provider):
+    provider.script = in_turn(Reply(["Whole", "never sent"], ends_early=True))
+    models = model(require_finish_signal=False), GenericFakeChatModel(messages=iter(["Also whole"]))
+
+    def talk(state):
+        return {"notes": [each.invoke("Well?", stream=True).text for each in models]}
+
+    app, run = started(invoking(durable(chain(Notes, ("talk", talk))), "sync"), {})
+    assert ended(app, run) == {"notes": ["Whole", "Also whole"]}
+    assert run.status().spent == {"tokens": 9, "input_tokens": 4, "output_tokens": 5, "requests": 2}
+
+
+def test_an_answer_that_the_client_cannot_parse_counts_as_a_request(started, provider):
+    class Plan(BaseModel):
+        nights: int
+
+    provider.script = in_turn("some", '{"nights": 2}')
+    llm = model().with_structured_output(Plan)
+    graph = chain(Notes, ("plan", lambda state: {"notes": [llm.invoke("Plan").nights]}))
+    app, run = started(invoking(durable(graph), "sync"), {})
+    assert ended(app, run) == {"notes": [2]} and run.status().spent["requests"] == 2
+
+
+@both_modes
+def test_each_later_answer_begins_a_paragraph_also_in_a_later_pass(started, provider, mode):
+    provider.script = in_turn(
+        Reply(calls=[Call("weather", {"city": "Oslo"})]),
+        Reply(["Let me ", "book."], calls=[Call("book_city", {"city": "Oslo"})]),
+        rate_limited(60),
+        Reply(["Lost ", "text"], cut=True),
+        Reply(["All is ", "done."]),
+    )
+    app, run = started(invoking(durable(create_agent(model(streaming=True), [weather, tool(book)])), mode))
+    assert ended(app, run) == "All is done."
+    assert "".join(streamed(run)) == "Let me book.\n\nAll is done."
+
+
+@both_modes
+def test_what_a_tool_asks_a_model_reaches_only_a_stream_of_its_own(started, provider, mode):
+    provider.script = lambda request: (
+        (Reply("Done.") if request.results else Reply(calls=[Call("consult")]))
+        if request.tools
+        else request.prompt
+    )
+    inner = create_agent(model())
+
+    @plain_tool
+    def consult() -> str:
+        """Asks colleagues."""
+        for number, each in enumerate([inner, durable(inner), durable(inner, stream="notes")]):
+            each.invoke({"messages": [f"note {number}"]})
+        return model().invoke("note 3").text
+
+    app, run = started(invoking(durable(create_agent(model(), [consult])), mode))
+    assert ended(app, run) == "Done." and len(provider.requests) == 6
+    assert (streamed(run), streamed(run, "notes")) == (["Done."], ["note 2"])
+
+
+@both_modes
+def test_a_step_in_a_graph_that_is_not_durable_is_refused(started, provider, mode):
+    provider.script = calling(Call("book_city", {"city": "Oslo"}))
+    graphs = (
+        (create_agent(model(), [tool(book)]), "Go"),
+        (chain(Notes, ("book", node(book))), {"city": "Oslo"}),
+    )
+    for graph, given in graphs:
+        _, run = started(invoking(graph, mode), given)
+        assert "Pass the graph or the agent to durable()" in run.status().error.message
+    assert effects() == [] and len(provider.requests) == 1
+
+
+def test_a_workflow_and_an_edge_may_call_a_steps_tool(started):
+    builder = StateGraph(Notes).add_node("plan", lambda state: {}).add_edge(START, "plan")
+    builder.add_conditional_edges("plan", lambda state: tool(book).invoke({"city": "Rome"}) and END)
+
+    @workflow
+    def trip(ctx, _):
+        tool(book).invoke({"city": "Oslo"})
+        durable(builder.compile()).invoke({})
+
+    ended(*started(trip))
+    assert effects() == ["book Oslo", "book Rome"]
+
+
+def test_a_node_that_ends_beside_a_waiting_step_logs_no_error(started, caplog):
+    def linger(name):
+        """LangGraph calls this once a node's future is done, and before it saves the node's writes."""
+        time.sleep(0.1 if name == "pack" else 0)
+
+    builder = StateGraph(Notes).add_node("ask", lambda state: {"city": interrupt("Where?")})
+    builder.add_node("book", node(book)).add_node("pack", lambda state: linger("pack") or {"notes": ["bag"]})
+    graph = builder.add_edge(START, "ask").add_edge("ask", "book").add_edge("ask", "pack").compile()
+    app, run = started(
+        invoking(durable(graph), "sync", {"configurable": {"__pregel_node_finished": linger}}), {}
+    )
+    answer_all(app, lambda question: "Oslo")
+    assert ended(app, run) == {"city": "Oslo", "booked": "Oslo", "notes": ["bag"]}
+    assert [each.getMessage() for each in caplog.records if each.name == "concurrent.futures"] == []
+
+
 def test_bad_input_is_named(started):
     with pytest.raises(DefinitionError, match="compile"):
         durable(StateGraph(Notes))
@@ -672,8 +812,11 @@ def test_bad_input_is_named(started):
         durable(entrypoint()(lambda given: given))
     with pytest.raises(DefinitionError, match="takes a @step"):
         node(print)
-    with pytest.raises(DefinitionError, match="no option 'needs_approval'"):
-        tool(book, needs_approval=True)
+    for source, option in (book, "needs_approval"), (weather, "requires_approval"):
+        with pytest.raises(DefinitionError, match=f"no option '{option}'.*HumanInTheLoopMiddleware"):
+            tool(source, **{option: True})
+    with pytest.raises(InvalidInput, match="approval_timeout"):
+        durable(create_agent(model()), approval_timeout="2d")
     _, run = started(
         invoking(durable(chain(Notes, ("open", lambda state: {"notes": [object()]}))), "sync"), {}
     )
@@ -751,5 +894,5 @@ def test_after_a_sigkill_no_finished_call_is_repeated_and_all_is_undone(make_app
     assert (run.status().status, run.status().error.message) == ("compensated", "Polished.")
     assert [request.prompt for request in provider.requests] == ["Go", "Go", "Draft", "Polish", "Polish"]
     assert sorted(effects()) == ["book Oslo", "book Rome", "cancel Oslo", "cancel Rome", "weather Oslo"]
-    assert streamed(run) == ["Oslo | Rome | sun", "Rough.", "Polished."]
+    assert streamed(run) == ["Oslo | Rome | sun", "\n\nRough.", "\n\nPolished."]
     assert SagaCheckpointer(app).get(ANA) is None and app.facts.get("langgraph/ana").version == 3

@@ -20,7 +20,7 @@ from orchestrator.integrations.langgraph.graph_copies import Graph, changed_copy
 from orchestrator.integrations.langgraph.models import ModelWatcher
 from orchestrator.integrations.langgraph.node_calls import Invocation, NodeEntry, current_entry
 from orchestrator.integrations.langgraph.nodes import GraphRun
-from orchestrator.integrations.langgraph.options import Options
+from orchestrator.integrations.langgraph.options import DEFAULT_STREAM, Options
 from orchestrator.integrations.langgraph.questions import Questions, Stop
 from orchestrator.integrations.langgraph.turns import Turn
 from orchestrator.integrations.langgraph.values import encode
@@ -40,15 +40,15 @@ _PREVIOUS = "__previous__"
 def durable(
     graph: G,
     *,
-    stream: str | None = "output",
+    stream: str | None = DEFAULT_STREAM,
     approvers: Iterable[str] | None = None,
     approval_timeout: Duration | None = None,
 ) -> G:
     """Returns a copy of a compiled graph or an agent that is durable inside a run, and unchanged outside one.
 
     Inside a run, each node, model call and tool call is recorded, and each interrupt becomes a question.
-    The text of the models' answers goes to the run's stream of the name `stream`. `approvers` and
-    `approval_timeout` apply to the questions, as for `ctx.ask`.
+    The text of the models' answers goes to the run's stream of the name `stream`, unless a tool has asked
+    for them. `approvers` and `approval_timeout` apply to the questions, as for `ctx.ask`.
     """
     if not isinstance(graph, Pregel):
         advice = " Call its compile() first." if hasattr(graph, "compile") else ""
@@ -181,7 +181,7 @@ class _Rounds:
         self.graph_run = GraphRun(Invocation(ctx), turn.graph, turn.id, options)
         self.goes_on = True
         self._turn, self._input, self._config = turn, self.graph_run.input(input), turn.config
-        self._watcher = ModelWatcher(ctx, options.stream)
+        self._watcher = ModelWatcher(self.graph_run.invocation, options.stream)
         self._keywords = keywords
         self._is_resumed = False
 

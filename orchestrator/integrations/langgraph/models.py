@@ -20,15 +20,25 @@ from uuid import UUID
 from greenlet import getcurrent, greenlet
 from langchain_core.caches import BaseCache
 from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.exceptions import IncompleteStreamError
 from langchain_core.globals import get_llm_cache, set_llm_cache
-from langchain_core.messages import BaseMessage
-from langchain_core.messages.utils import count_tokens_approximately
+from langchain_core.messages import AIMessage, BaseMessage
 from langchain_core.outputs import ChatGeneration, Generation, LLMResult
+from langchain_core.runnables import RunnableConfig
 from langgraph.constants import TAG_NOSTREAM
 from langgraph.errors import GraphInterrupt
 
-from orchestrator.integrations.langgraph import failures
-from orchestrator.integrations.langgraph.node_calls import ModelAnswer, NodeTask, aonce, current_entry, once
+from orchestrator.integrations.langgraph import answers, failures
+from orchestrator.integrations.langgraph.node_calls import (
+    Invocation,
+    ModelAnswer,
+    NodeTask,
+    aonce,
+    current_entry,
+    once,
+)
+from orchestrator.integrations.langgraph.options import DEFAULT_STREAM
+from orchestrator.integrations.langgraph.texts import SEPARATOR
 from orchestrator.integrations.langgraph.values import decode, encode
 from orchestrator.integrations.recording import (
     arecord,
@@ -40,7 +50,6 @@ from orchestrator.integrations.recording import (
     spend_usage,
 )
 from orchestrator.rules.seeds_and_hashes import digest
-from orchestrator.worker.context.context import AttemptContext
 
 Answer = Sequence[Generation]
 
@@ -60,10 +69,19 @@ class ModelCall:
     """
 
     def __init__(
-        self, ctx: AttemptContext, model: str, prompt: list[BaseMessage], stream: str | None
+        self,
+        invocation: Invocation,
+        model: str,
+        prompt: list[BaseMessage],
+        stream: str | None,
+        *,
+        marks_end: bool,
     ) -> None:
-        self.ctx, self._label, self._prompt, self._stream = ctx, f"model {model}", prompt, stream
-        self._entry = current_entry()
+        self.ctx, self._label, self._prompt, self._stream = invocation.ctx, f"model {model}", prompt, stream
+        self._entry, self._texts, self._marks_end = current_entry(), invocation.current_texts(), marks_end
+        self._is_repeat = self._entry is not None and self._entry.is_repeat
+        # The text of each chunk that the model has streamed so far.
+        self._pieces: list[str] = []
         # The call has yet to ask the cache, and may still do so.
         self.is_new = True
         self._is_recorded = self._has_streamed = False
@@ -82,6 +100,7 @@ class ModelCall:
             require_budget(self.ctx)
             with self._requesting():
                 answer, is_paid = caller.switch(None)
+                self._require_end(answer)
             return self._stored(answer, is_paid)
 
         recorder = partial(record, self.ctx, self._label, identity)
@@ -101,6 +120,7 @@ class ModelCall:
                 self._outcome = outcome
                 has_begun.set_result(None)
                 answer, is_paid = await outcome
+                self._require_end(answer)
             return self._stored(answer, is_paid)
 
         recorder = partial(arecord, self.ctx, self._label, identity)
@@ -129,6 +149,7 @@ class ModelCall:
 
     def on_token(self, text: str) -> None:
         self.is_new = False
+        self._pieces.append(text)
         if self._inside is None:
             self._write(text)
         else:
@@ -138,6 +159,7 @@ class ModelCall:
         self.is_new = False
         if not self._is_recorded:
             self._report(answer, is_paid=True)
+            self._require_end(answer)
 
     def on_error(self, error: BaseException) -> None:
         self.is_new = False
@@ -180,6 +202,7 @@ class ModelCall:
             yield
         except Exception as error:
             self._spend_failure(error)
+            self._texts.remove(name_of_call(self.ctx))
             raise
 
     def _stored(self, answer: Answer, is_paid: bool) -> Any:
@@ -190,32 +213,42 @@ class ModelCall:
     def _answered(self, stored: Any) -> Answer:
         if self._entry is not None:
             self._entry.latest_answer = ModelAnswer(self._answer_name, stored["call"], self._stream)
-        return [ChatGeneration(message=message) for message in decode(stored["messages"])]
+        messages = decode(stored["messages"])
+        if self._stream is not None and messages and messages[0].text:
+            self._texts.add(stored["call"], self._stream)
+        return [ChatGeneration(message=message) for message in messages]
+
+    def _require_end(self, answer: Answer) -> None:
+        """Raises if the answer's stream has ended early, though without an error."""
+        messages = _messages_in(answer)
+        if self._marks_end and self._pieces and messages and not answers.has_end(messages[0]):
+            raise IncompleteStreamError(
+                f"The answer of {self._label} broke off, since its stream ended without a finish reason. If "
+                "the provider never sends one, give the model require_finish_signal=False.",
+                raw_message=messages[0],
+            )
 
     def _report(self, answer: Answer, *, is_paid: bool) -> None:
-        if self._entry is not None and self._entry.is_repeat:
-            return
         messages = _messages_in(answer)
         if messages and not self._has_streamed:
             self._write(messages[0].text)
-        if not is_paid:
-            return
-        if usage := messages and getattr(messages[0], "usage_metadata", None):
-            self._spend(usage["input_tokens"], usage["output_tokens"])
-        else:
-            self._spend(*map(count_tokens_approximately, (self._prompt, messages)))
+        if is_paid:
+            self._spend(messages)
 
     def _spend_failure(self, error: Exception) -> None:
-        if not failures.is_rate_limit(error):
-            self._spend(0, 0)
+        """Spends a request that has failed, if the model had begun to answer."""
+        if self._pieces or answers.is_about_answer(error):
+            self._spend([getattr(error, "raw_message", None) or AIMessage("".join(self._pieces))])
 
-    def _spend(self, input_tokens: int, output_tokens: int) -> None:
+    def _spend(self, answer: list[BaseMessage]) -> None:
         # An edge that calls `model.stream` is inside no checkpoint that could store the usage.
-        if name_of_call(self.ctx):
-            spend_usage(self.ctx, input_tokens, output_tokens)
+        if name_of_call(self.ctx) and not self._is_repeat:
+            spend_usage(self.ctx, *answers.usage_of(self._prompt, answer))
 
     def _write(self, text: str) -> None:
-        if text and self._stream is not None and not (self._entry is not None and self._entry.is_repeat):
+        if text and self._stream is not None and not self._is_repeat:
+            if not self._has_streamed and self._texts.add(name_of_call(self.ctx), self._stream):
+                text = SEPARATOR + text
             self._has_streamed = True
             self.ctx.stream(self._stream).write(str(text))
 
@@ -228,8 +261,10 @@ class ModelWatcher(BaseCallbackHandler):
 
     run_inline = raise_error = True
 
-    def __init__(self, ctx: AttemptContext, stream: str | None) -> None:
-        self._ctx, self._stream = ctx, stream
+    def __init__(self, invocation: Invocation, stream: str | None) -> None:
+        self._invocation, self._stream = invocation, stream
+        # For each running tool and all that it has called, the streams that get none of their text.
+        self._closed_streams: dict[UUID | None, set[str | None]] = {}
         self._calls: dict[UUID, ModelCall] = {}
         # The running parts of the graphs that nodes have called, each with the calling node's task.
         self._inside_nodes: dict[UUID, NodeTask] = {}
@@ -237,9 +272,26 @@ class ModelWatcher(BaseCallbackHandler):
             if not isinstance(cache := get_llm_cache(), _RecordingCache):
                 set_llm_cache(_RecordingCache(cache))
 
-    def on_chain_start(
-        self, *args: Any, run_id: UUID, metadata: dict[str, Any] | None = None, **kwargs: Any
+    def on_tool_start(
+        self, *args: Any, run_id: UUID, parent_run_id: UUID | None = None, **kwargs: Any
     ) -> None:
+        closed = self._closed_streams.get(parent_run_id, {DEFAULT_STREAM})
+        self._closed_streams[run_id] = closed | {self._current_stream()}
+
+    def on_retriever_start(
+        self, *args: Any, run_id: UUID, parent_run_id: UUID | None = None, **kwargs: Any
+    ) -> None:
+        self._inherit(run_id, parent_run_id)
+
+    def on_chain_start(
+        self,
+        *args: Any,
+        run_id: UUID,
+        parent_run_id: UUID | None = None,
+        metadata: dict[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self._inherit(run_id, parent_run_id)
         entry, namespace = current_entry(), (metadata or {}).get("langgraph_checkpoint_ns")
         if entry is not None and namespace not in (None, entry.namespace):
             self._inside_nodes[run_id] = entry.task
@@ -257,21 +309,30 @@ class ModelWatcher(BaseCallbackHandler):
         messages: list[list[BaseMessage]],
         *,
         run_id: UUID,
+        parent_run_id: UUID | None = None,
         tags: list[str] | None = None,
         metadata: dict[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
-        if running_context() is not self._ctx:
+        if running_context() is not self._invocation.ctx:
             return
-        entry = current_entry()
-        stream = None if TAG_NOSTREAM in (tags or ()) else entry.stream if entry else self._stream
-        model = (metadata or {}).get("ls_model_name") or (serialized or {}).get("name")
-        self._calls[run_id] = call = ModelCall(self._ctx, str(model), messages[0], stream)
+        serialized, metadata, stream = serialized or {}, metadata or {}, self._current_stream()
+        if TAG_NOSTREAM in (tags or ()) or stream in self._closed_streams.get(parent_run_id, ()):
+            stream = None
+        model = str(metadata.get("ls_model_name") or serialized.get("name"))
+        marks_end = answers.marks_ends(serialized, metadata)
+        self._calls[run_id] = call = ModelCall(
+            self._invocation, model, messages[0], stream, marks_end=marks_end
+        )
         _begun.set((*(each for each in _begun.get() if each.is_new), call))
 
     def on_llm_new_token(self, token: Any, *, run_id: UUID, chunk: Any = None, **kwargs: Any) -> None:
         if (call := self._calls.get(run_id)) is not None:
             call.on_token(chunk.text if chunk is not None else token if isinstance(token, str) else "")
+
+    def on_stream_event(self, event: Any, *, run_id: UUID, **kwargs: Any) -> None:
+        if (call := self._calls.get(run_id)) is not None:
+            call.on_token("")
 
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **kwargs: Any) -> None:
         if (call := self._calls.pop(run_id, None)) is not None:
@@ -280,6 +341,13 @@ class ModelWatcher(BaseCallbackHandler):
     def on_llm_error(self, error: BaseException, *, run_id: UUID, **kwargs: Any) -> None:
         if (call := self._calls.pop(run_id, None)) is not None:
             call.on_error(error)
+
+    def _current_stream(self) -> str | None:
+        return self._stream if (entry := current_entry()) is None else entry.stream
+
+    def _inherit(self, run_id: UUID, parent_run_id: UUID | None) -> None:
+        if closed := self._closed_streams.get(parent_run_id):
+            self._closed_streams[run_id] = closed
 
 
 class _RecordingCache(BaseCache):
@@ -325,6 +393,13 @@ class _RecordingCache(BaseCache):
     async def aclear(self, **kwargs: Any) -> None:
         if self._replaced is not None:
             await self._replaced.aclear(**kwargs)
+
+
+def is_watched(config: RunnableConfig) -> bool:
+    """Returns whether a config comes from a durable graph."""
+    callbacks = config.get("callbacks") or []
+    handlers = callbacks if isinstance(callbacks, list) else callbacks.handlers
+    return any(isinstance(each, ModelWatcher) for each in handlers)
 
 
 def _take_call() -> ModelCall | None:

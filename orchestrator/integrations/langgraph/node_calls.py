@@ -17,6 +17,7 @@ from langgraph.types import Interrupt
 
 from orchestrator.integrations.langgraph.failures import ends_attempt
 from orchestrator.integrations.langgraph.questions import Stop
+from orchestrator.integrations.langgraph.texts import Texts
 from orchestrator.integrations.recording import running_context
 from orchestrator.rules.seeds_and_hashes import digest
 from orchestrator.worker.context.context import AttemptContext
@@ -59,6 +60,11 @@ class Invocation:
     tasks: dict[str, NodeTask] = field(default_factory=dict)
     # The interrupts that have no answer yet, by LangGraph's id, which differs from pass to pass.
     stops: dict[str, Stop] = field(default_factory=dict)
+    texts: Texts = field(default_factory=Texts)
+
+    def current_texts(self) -> Texts:
+        """Returns the texts of the node that is running the caller, or else those of the whole invocation."""
+        return self.texts if (entry := current_entry()) is None else entry.texts
 
 
 class NodeEntry:
@@ -72,6 +78,7 @@ class NodeEntry:
     ) -> None:
         self.invocation, self.stream = invocation, stream
         self.task, self.namespace, self.is_repeat = task, namespace, is_repeat
+        self.texts = Texts(invocation.current_texts())
         # An error that the node must end with, even if its code has caught it.
         self.failure: Exception | None = None
         # This is None unless the node's latest call was to a model.

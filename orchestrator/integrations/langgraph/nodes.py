@@ -5,6 +5,8 @@ Each entry of a node has one stored outcome, which is a dict with one of these k
 - `update`: the node has returned. `command`: a graph inside it has sent a command to its parent.
 - `interrupts`: it has stopped, to ask these. `results` then has those of the calls that it made before.
 - `refused`: the answer to its interrupt was not valid, so it asks again.
+
+An outcome also has `streams` if the node's models have written text to any.
 """
 
 import asyncio
@@ -42,7 +44,7 @@ from orchestrator.integrations.langgraph.step_nodes import StepNode
 from orchestrator.integrations.langgraph.threaded_steps import working
 from orchestrator.integrations.langgraph.tools import with_recorded_tools
 from orchestrator.integrations.langgraph.values import decode, encode
-from orchestrator.integrations.recording import retract
+from orchestrator.integrations.recording import name_of_call, retract
 from orchestrator.rules.lanes import shorten
 from orchestrator.rules.seeds_and_hashes import digest
 from orchestrator.saga.called_step import CalledStep
@@ -72,6 +74,8 @@ class GraphRun:
         self.untracked = {name for name, each in graph.channels.items() if isinstance(each, UntrackedValue)}
         # The errors that have ended nodes for good, by the keys of their tasks.
         self.failures: dict[str, Exception] = {}
+        # What has ended the pass in a node's thread, as a wait for a step does.
+        self.ending: BaseException | None = None
         nodes = {
             name: each if name == START else each.copy({"bound": _RecordedNode(self, graph, name)})
             for name, each in graph.nodes.items()
@@ -88,7 +92,11 @@ class GraphRun:
             with translating_model_errors():
                 yield
             return
-        except _NodeFailed:
+        except Exception as error:
+            if self.ending is not None:
+                raise self.ending from None
+            if not isinstance(error, _NodeFailed):
+                raise
             in_order = sorted(self.failures.items(), key=lambda pair: (ends_attempt(pair[1]), pair[0]))
         first, *others = {id(error): error for _, error in in_order}.values()
         context = first.__context__
@@ -120,7 +128,7 @@ class _RecordedNode(Runnable[Any, Any]):
     def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
         assert config is not None
         task = self._task(config)
-        with self._failing(task):
+        with self._ending_pass(), self._failing(task):
             if isinstance(self._action, Pregel):
                 with (subgraph := self._subgraph(self._action, task)).raising_failures():
                     return subgraph.graph.invoke(subgraph.input(input), config, **kwargs)
@@ -152,6 +160,17 @@ class _RecordedNode(Runnable[Any, Any]):
     def _subgraph(self, graph: Graph, task: NodeTask) -> GraphRun:
         options = getattr(graph, "_options", self._graph_run.options)
         return GraphRun(self._graph_run.invocation, graph, task.key, options)
+
+    @contextmanager
+    def _ending_pass(self) -> Iterator[None]:
+        """Holds back the end of a pass, or LangGraph would close its thread pool while nodes still use it."""
+        try:
+            yield
+        except Exception:
+            raise
+        except BaseException as ending:
+            self._graph_run.ending = self._graph_run.ending or ending
+            raise _NodeFailed(f"Node {self.name!r} has ended the pass: {ending!r}") from None
 
     @contextmanager
     def _failing(self, task: NodeTask) -> Iterator[None]:
@@ -192,8 +211,8 @@ class _Execution:
             except Exception as error:
                 if answer := self._reject_answer(entry, error):
                     self._ctx.checkpoint(answer.mark, lambda: answer.call)
-                return self._outcome_of_error(entry, error)
-            return self._outcome_of_result(entry, result)
+                return _with_streams(entry, self._outcome_of_error(entry, error))
+            return _with_streams(entry, self._outcome_of_result(entry, result))
 
         recorder = partial(self._ctx._checkpoints.checkpoint, self._name, value_type=Any, is_required=True)
         if is_step:
@@ -218,8 +237,8 @@ class _Execution:
             except Exception as error:
                 if answer := self._reject_answer(entry, error):
                     await self._ctx.acheckpoint(answer.mark, lambda: answer.call)
-                return self._outcome_of_error(entry, error)
-            return self._outcome_of_result(entry, result)
+                return _with_streams(entry, self._outcome_of_error(entry, error))
+            return _with_streams(entry, self._outcome_of_result(entry, result))
 
         async def call_step() -> Outcome:
             return self._outcome_of_step(await action())
@@ -243,7 +262,9 @@ class _Execution:
 
     def _enter(self, is_repeat: bool) -> NodeEntry:
         if not is_repeat:
-            # No node begins after another has failed.
+            # No node begins after another has failed, or has ended the pass.
+            if self._graph_run.ending is not None:
+                raise self._graph_run.ending
             for error in list(self._graph_run.failures.values()):
                 raise error
         # The node may change its input in place.
@@ -263,6 +284,7 @@ class _Execution:
             return None
         if answer.stream is not None:
             retract(self._ctx, answer.call, answer.stream)
+            entry.texts.remove(answer.call)
         return answer
 
     def _outcome_of_step(self, result: Any) -> Outcome:
@@ -295,6 +317,8 @@ class _Execution:
         elif is_invalid_resume(error) and task.interrupts and not task.has_stopped_in_subgraph:
             outcome = {"refused": _problem_in(error)}
         else:
+            # The text of `model.stream` belongs to the node's own checkpoint, and is retracted with it.
+            entry.texts.remove(name_of_call(self._ctx))
             raise error
         return outcome | {"results": {key: task.results[key] for key in task.unstored}}
 
@@ -311,6 +335,8 @@ class _Execution:
         return bool(outcome.get("in_subgraph")) and self._interrupt is None
 
     def _finish(self, outcome: Outcome) -> Any:
+        for stream in outcome.get("streams", ()):
+            self._graph_run.invocation.current_texts().add(self._name, stream)
         if "command" in outcome:
             command = decode(outcome["command"])
             raise ParentCommand(replace(command, graph=command.graph or self._namespace))
@@ -355,6 +381,10 @@ class _Execution:
                 interrupt(value)
         except GraphInterrupt as raised:
             return raised
+
+
+def _with_streams(entry: NodeEntry, outcome: Outcome) -> Outcome:
+    return outcome | {"streams": streams} if (streams := entry.texts.streams) else outcome
 
 
 def _is_retried(policy: RetryPolicy, error: Exception) -> bool:

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+DEFAULT_STREAM = "output"
+
 
 @dataclass(frozen=True, slots=True)
 class Options:

@@ -3,13 +3,16 @@
 from collections.abc import Mapping
 from typing import Any
 
-from langchain_core.runnables import Runnable, RunnableConfig
+from langchain_core.runnables import Runnable, RunnableConfig, ensure_config
 
 from orchestrator.errors import DefinitionError, short_repr
+from orchestrator.integrations.langgraph.models import is_watched
+from orchestrator.integrations.langgraph.node_calls import current_entry
 from orchestrator.integrations.langgraph.threaded_steps import call_step
 from orchestrator.integrations.recording import running_context
 from orchestrator.saga.called_step import CalledStep
 from orchestrator.worker.context.context import AttemptContext
+from orchestrator.worker.context.control_flow_exceptions import misuse
 
 
 class StepNode(Runnable[Any, Any]):
@@ -19,10 +22,10 @@ class StepNode(Runnable[Any, Any]):
         self.name, self._step = step.name, step
 
     def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
-        return call_step(context_for(self._step), self._step, self._arguments(input))
+        return call_step(context_for(self._step, config), self._step, self._arguments(input))
 
     async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
-        return await context_for(self._step)._step_calls.acall(self._step, (), self._arguments(input))
+        return await context_for(self._step, config)._step_calls.acall(self._step, (), self._arguments(input))
 
     def _arguments(self, state: Any) -> dict[str, Any]:
         found = {}
@@ -47,10 +50,17 @@ def node(step: CalledStep[..., Any]) -> Runnable[Any, Any]:
     return StepNode(step)
 
 
-def context_for(step: CalledStep[..., Any]) -> AttemptContext:
-    """Returns the `ctx` to call a step with. Raises outside a run."""
+def context_for(step: CalledStep[..., Any], config: RunnableConfig | None = None) -> AttemptContext:
+    """Returns the `ctx` to call a step with. Raises outside a run, and in a graph that is not durable."""
     if (ctx := running_context()) is None:
         raise DefinitionError(
             f"Step {step.name!r} can be called only inside a run. Invoke the graph from a workflow."
         )
+    if current_entry() is None:
+        config = ensure_config(config)
+        if "langgraph_node" in config.get("metadata", {}) and not is_watched(config):
+            raise misuse(
+                f"Step {step.name!r} is called by a graph that is not durable, so a replay would repeat its "
+                "nodes and model calls. Pass the graph or the agent to durable(), and invoke its result."
+            )
     return ctx

@@ -119,12 +119,11 @@ def tool(source: CalledStep[..., Any] | BaseTool, /, **options: Any) -> BaseTool
 
     Given a LangChain tool, this returns one whose calls are recorded even if no `ToolNode` makes them.
     """
+    if not isinstance(source, CalledStep | BaseTool):
+        raise DefinitionError(f"tool() takes a @step or a LangChain tool, not {short_repr(source)}.")
+    _check_options(source, options)
     if isinstance(source, BaseTool):
         return _recorded(source.model_copy(update=options) if options else source)
-    if not isinstance(source, CalledStep):
-        raise DefinitionError(f"tool() takes a @step or a LangChain tool, not {short_repr(source)}.")
-    if unknown := options.keys() - BaseTool.model_fields.keys():
-        raise DefinitionError(f"The tool of step {source.name!r} has no option {min(unknown)!r}.")
     step, tells_model = source, bool(options.get("handle_tool_error"))
     has_artifact = options.get("response_format") == "content_and_artifact"
 
@@ -183,6 +182,17 @@ def with_recorded_tools(action: Runnable[Any, Any]) -> Runnable[Any, Any]:
     }
     shared[id(action.tools_by_name)] = {name: _recorded(each) for name, each in action.tools_by_name.items()}
     return copy.deepcopy(action, shared)
+
+
+def _check_options(source: CalledStep[..., Any] | BaseTool, options: dict[str, Any]) -> None:
+    kind = type(source) if isinstance(source, BaseTool) else BaseTool
+    if unknown := options.keys() - kind.model_fields.keys():
+        option, name = min(unknown), options.get("name", source.name)
+        problem = f"The tool {name!r} has no option {option!r}."
+        if "approval" in option:
+            middleware = f"HumanInTheLoopMiddleware({{{name!r}: True}})"
+            problem += f" To ask before each call, give the agent middleware=[{middleware}]."
+        raise DefinitionError(problem)
 
 
 def _recorded(inner: BaseTool, *, is_step: bool = False) -> BaseTool:
