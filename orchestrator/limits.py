@@ -284,4 +284,9 @@ def check_amounts(amounts: object, what: str) -> dict[str, int | float]:
 
 def check_budget(budget: object) -> dict[str, int | float] | None:
     """Checks a run's `budget=`, and returns None if it limits nothing."""
-    return None if budget is None else check_amounts(budget, "The budget") or None
+    checked = {} if budget is None else check_amounts(budget, "The budget")
+    for name in checked:
+        # The agent integrations spend under these two names, so a misspelt one would limit nothing.
+        if (meant := name.lower().removesuffix("s") + "s") in ("tokens", "requests") and meant != name:
+            raise InvalidInput(f"The budget has the name {name!r}. Did you mean {meant!r}?")
+    return checked or None

@@ -55,7 +55,7 @@ SIGNIFICANT_EVENTS = sorted(
     {"EscalationResolved"}
     | state_machine.WHOLE_RUN_EVENTS
     - {"RunStarted", "RunReleased", "RunQueued", "RunReopened", "RunContinued", "SignalKept"}
-    - {"DescendantSpent", "DecisionEscalationReported"}
+    - {"DescendantSpent", "DescendantAsked", "DecisionEscalationReported"}
 )
 
 

@@ -265,6 +265,8 @@ def _describe_run_event(event: Payload, details: EventDetails) -> Description | 
             return "the run was reopened, since there was more to undo"
         case types.DescendantSpent():
             return f"run {event.run!r} of its tree spent {list_amounts(event.amounts)}"
+        case types.DescendantAsked():
+            return f"run {event.run!r} of its tree asked a question"
         case types.DecisionEscalationReported():
             return Description(f"decision {event.decision!r} had escalated to an operator", event.why)
         case snapshots.RunSnapshot():

@@ -291,6 +291,16 @@ class DescendantSpent(Payload):
     amounts: Amounts
 
 
+class DescendantAsked(Payload):
+    """The descendant `run` asked a question and has no `on_question` hook, so this run's hook is called.
+
+    `asked` is the version of that run's event which put the question.
+    """
+
+    run: str
+    asked: int
+
+
 class DecisionEscalationReported(Payload):
     """A vote or consensus that `step` opened or waits for has escalated, so `on_escalation` is called.
 

@@ -5,7 +5,7 @@ commands, which the engine delivers in the same transaction as the events that c
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from pydantic_core import to_json
@@ -14,11 +14,12 @@ from orchestrator.errors import LimitExceeded
 from orchestrator.events import types as events
 from orchestrator.events.types import Amounts, ChildOrder, Failure, Lineage, Outcome, Payload, UndoOutcome
 from orchestrator.limits import MAX_CHILD_DEPTH, MAX_CHILDREN, MAX_VALUE_BYTES
-from orchestrator.rules import checkpoints, outcomes, undo, unneeded_work
+from orchestrator.rules import checkpoints, outcomes, undo, unneeded_work, waits
 from orchestrator.rules.budgets import AddDescendantSpending
 from orchestrator.rules.checkpoints import NO_TRACE, CallTrace
 from orchestrator.rules.graph import Graph
 from orchestrator.rules.handler_registry import Command, decides, evolves
+from orchestrator.rules.questions import ReportQuestion, comes_from_hook
 from orchestrator.rules.run import StartRun, start_undo
 from orchestrator.rules.seeds_and_hashes import derive
 from orchestrator.rules.state import ChildState, RecordedCall, RunState, StartedGroup, TaskState
@@ -281,7 +282,7 @@ def messages_for_relatives(
     run had passed a pivot step, which cannot be undone.
     """
     messages, update_parent = [], type(command) is ParentOrder or was_past_pivot != bool(state.pivots)
-    for event in appended:
+    for version, event in enumerate(appended, state.version - len(appended) + 1):
         if type(event) is events.ChildSpawned and type(command) is SpawnChild:
             messages.append(Message(event.child, _start_command(state, command, event), command.graph))
         elif type(event) is events.ChildTold:
@@ -292,13 +293,28 @@ def messages_for_relatives(
             messages.append(Message(state.lineage.parent, AddDescendantSpending(state.id, event.amounts)))
         elif state.lineage and type(event) is events.DescendantSpent:
             messages.append(Message(state.lineage.parent, AddDescendantSpending(event.run, event.amounts)))
+        elif state.lineage and type(event) is events.WaitStarted and _needs_hook_above(state, event):
+            messages.append(Message(state.lineage.parent, ReportQuestion(state.id, state.id, version)))
         elif type(event) is events.RunAbandoned:
             messages += _forward_abandon(state, [each for each in state.children.values() if each.status])
     if type(command) is ParentOrder and command.order == "abandon" and not (appended or state.abandoned):
         messages += _forward_abandon(state, state.children.values())
+    if (
+        type(command) is ReportQuestion
+        and state.lineage
+        and not (appended or comes_from_hook(state, command))
+    ):
+        messages.append(Message(state.lineage.parent, replace(command, child=state.id)))
     if update_parent and state.lineage is not None:
         messages.append(Message(state.lineage.parent, _update_command(state)))
     return messages
+
+
+def _needs_hook_above(state: RunState, event: events.WaitStarted) -> bool:
+    """Returns whether this wait is a question that only the `on_question` of a run above can report."""
+    if event.question is None or "on_question" in state.graph.hooks:
+        return False
+    return waits.caller_of(state.tasks[event.task]).purpose != "hook"
 
 
 def _forward_abandon(state: RunState, children: Iterable[ChildState]) -> list[Message]:

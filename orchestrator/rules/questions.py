@@ -1,7 +1,8 @@
 """This module decides whether a person's answer ends a task's wait for the answer to its question.
 
 A question is a wait, so `waits` has its beginning and its timeout. It is known by the version of the event
-that began the wait.
+that began the wait. The `on_question` hook that is called for it is that of its own run, or else that of the
+nearest run above which has one.
 """
 
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from dataclasses import dataclass
 from orchestrator.errors import Refused
 from orchestrator.events import types as events
 from orchestrator.events.types import AskedQuestion, GivenAnswer, Payload
-from orchestrator.rules.handler_registry import Command, decides
+from orchestrator.rules.handler_registry import Command, decides, evolves
 from orchestrator.rules.state import RunState
 from orchestrator.rules.tasks import task_event
 
@@ -53,3 +54,30 @@ def _answer(state: RunState, command: AnswerQuestion, now_us: int) -> list[Paylo
                 task_event(task, events.WaitEnded, name=wait.name, outcome="answered", answer=command.answer)
             ]
     raise QuestionClosed(f"Question {id!r} is no longer open.")
+
+
+@dataclass(slots=True)
+class ReportQuestion(Command):
+    """This command comes from `child`, and tells of a question of `run` for which no hook has been called."""
+
+    child: str
+    run: str
+    asked: int
+
+
+def comes_from_hook(state: RunState, command: ReportQuestion) -> bool:
+    """Returns whether one of this run's hooks led to the question. Nobody is told, or that might not end."""
+    child = state.children.get(command.child)
+    return child is not None and child.task.purpose == "hook"
+
+
+@decides(ReportQuestion)
+def _report(state: RunState, command: ReportQuestion, now_us: int) -> list[Payload]:
+    if "on_question" not in state.graph.hooks or comes_from_hook(state, command):
+        return []
+    return [events.DescendantAsked(run=command.run, asked=command.asked)]
+
+
+@evolves(events.DescendantAsked, valid_if=lambda state, event: "on_question" in state.graph.hooks)
+def _on_descendant_asked(state: RunState, event: events.DescendantAsked, at_us: int) -> None:
+    state.hooks_to_call["on_question", state.version] = None, state.version

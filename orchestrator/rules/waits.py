@@ -122,7 +122,7 @@ def _members(state: RunState, caller: TaskState, wait: BeginWait | events.WaitSt
     return [*(calls[name].value for name in wait.calls), *(state.children[each] for each in wait.children)]
 
 
-def _caller(task: TaskState) -> TaskState:
+def caller_of(task: TaskState) -> TaskState:
     """Returns the task whose function waits: the task itself, unless that is only a concurrent wait."""
     return task.of if task.role == "wait" and task.of is not None else task
 
@@ -140,7 +140,7 @@ def _can_start_wait(state: RunState, event: events.WaitStarted) -> bool:
     else:
         has_fields &= not event.signals and (kind != "sleep" or event.seconds is not None)
         has_fields &= kind == "outcomes" or has_members == (kind in ("gather", "first", "undo"))
-    caller = _caller(task)
+    caller = caller_of(task)
     are_own = kind == "outcomes" or all(
         isinstance(each, StartedWork) and each.task is caller for each in _members(state, caller, event)
     )
@@ -151,7 +151,7 @@ def _can_start_wait(state: RunState, event: events.WaitStarted) -> bool:
 @evolves(events.WaitStarted, valid_if=_can_start_wait)
 def _on_started(state: RunState, event: events.WaitStarted, at_us: int) -> TaskState:
     task = state.tasks[event.task]
-    if (caller := _caller(task)) is task:
+    if (caller := caller_of(task)) is task:
         task.may_have_effect = True
         tasks.pause_attempt(state, task, at_us)
         checkpoints.note_progress(task, event)
@@ -324,7 +324,7 @@ def _can_end_wait(state: RunState, event: events.WaitEnded) -> bool:
 @evolves(events.WaitEnded, valid_if=_can_end_wait)
 def _on_ended(state: RunState, event: events.WaitEnded, at_us: int) -> TaskState:
     task = state.tasks[event.task]
-    caller, wait = _caller(task), tasks.stop_waiting(state, task)
+    caller, wait = caller_of(task), tasks.stop_waiting(state, task)
     ended = RecordedCall(wait.kind, None, 0, event.outcome, members=wait.members, required=wait.required)
     if wait.question is not None:
         ended = ended._replace(value=event.answer, asked=wait.asked)

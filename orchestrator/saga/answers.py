@@ -55,9 +55,16 @@ def with_type(question: AskedQuestion, codec: Codec) -> AskedQuestion:
     kind, name = codec.annotation, None
     if codec.declares_class:
         _asked_for[name := f"{kind.__module__}:{kind.__qualname__}"] = kind
-    return question.model_copy(
-        update={"answer_schema": codec.json_schema(by_alias=False), "answer_class": name}
-    )
+    return question.model_copy(update={"answer_schema": _schema_of(codec), "answer_class": name})
+
+
+def _schema_of(codec: Codec) -> dict[str, Any]:
+    """Returns a type's schema, which refuses a field that the type would drop, such as a misspelt one."""
+    schema = codec.json_schema(by_alias=False)
+    for part in (schema, *schema.get("$defs", {}).values()):
+        if "properties" in part:
+            part.setdefault("additionalProperties", False)
+    return schema
 
 
 def with_schema(question: AskedQuestion, schema: Any, max_bytes: int) -> AskedQuestion:
@@ -104,7 +111,7 @@ def check_answer(question: AskedQuestion, value: Any, what: str) -> None:
         raise InvalidInput(f"{what} does not fit its type: {'; '.join(problems)}. The question stays open.")
     if (kind := _class_of(question)) is not None:
         codec = codec_of(kind, what)
-        if codec.json_schema(by_alias=False) == question.answer_schema:
+        if _schema_of(codec) == question.answer_schema:
             codec.decode_foreign(value, what)
 
 

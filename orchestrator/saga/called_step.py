@@ -11,6 +11,7 @@ from typing import (
     Concatenate,
     Generic,
     Never,
+    NoReturn,
     Protocol,
     TypeVarTuple,
     Unpack,
@@ -174,6 +175,14 @@ class CalledStep(Step[T_co], Generic[P, T_co]):
         # See `Step.__init__`.
         with suppress(DefinitionError):
             self._parameters.compile(imports=False)
+
+    @property
+    def __name__(self) -> NoReturn:
+        # This is what an agent framework reads first, if it is given a step in place of a function.
+        raise AttributeError(
+            f"Step {self.name!r} is not a plain function. To give it to an agent, write tool({self.name}), "
+            "with the tool of that framework's module in orchestrator.integrations."
+        )
 
     @_inside_run
     def __call__(self, ctx: "Context", /, *args: P.args, **kwargs: P.kwargs) -> T_co:

@@ -18,6 +18,7 @@ from orchestrator.saga.codec import Codec, codec_of
 from orchestrator.saga.compiler import EntityState, Program, WorkflowSignature
 from orchestrator.saga.function_types import In, Out
 from orchestrator.saga.parameters import Parameters
+from orchestrator.saga.retry import Retry
 from orchestrator.saga.saga import Saga
 from orchestrator.saga.step import refuse_unknown
 from orchestrator.saga.user_functions import Function
@@ -33,6 +34,7 @@ class WorkflowOptions(TypedDict, total=False):
     timeout: Duration | None
     grace: Duration
     queue: str
+    retry: Retry
     steps: Iterable[CalledStep[..., Any]]
 
 
@@ -60,10 +62,11 @@ class Workflow(Saga[In, Out]):
         self._input_parameter = self._only_parameter(what)
         if state:
             _refuse_rebound_state(fn, what)
-        settings: Any = {option: value for option, value in options.items() if option != "queue"}
+        settings: Any = dict(options)
+        own: Any = {option: settings.pop(option) for option in ("queue", "retry") if option in settings}
         super().__init__(name, **settings)
         self._settings["workflow"], self._input = True, None
-        self._add(name, function, {"queue": options.get("queue", "default")})
+        self._add(name, function, {"queue": "default"} | own)
         # See `Step.__init__`.
         with suppress(DefinitionError):
             self._input_codec(imports=False)
@@ -196,7 +199,8 @@ def workflow(fn: Any = None, /, *, name: str | None = None, **options: Unpack[Wo
     """Declares `fn(ctx, input)` or `fn(ctx)` as a saga. Its return value is the run's result.
 
     If the function raises, or the run is cancelled, the steps that it has called are undone. `queue` is the
-    queue of the function, and of those steps that name none. The other options are those of `Saga`.
+    queue of the function, and of those steps that name none. `retry` applies when one of the function's own
+    checkpoints fails, as an agent's model call can. The other options are those of `Saga`.
     """
     if fn is None:
         return lambda fn: workflow(fn, name=name, **options)

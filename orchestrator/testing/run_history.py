@@ -22,7 +22,7 @@ _MAX_VALUE_CHARS = 100
 _BOOKKEEPING = {
     *("TaskEnqueued", "TaskDue", "TaskAssigned", "TaskStolen", "TaskClaimed", "TaskReleased", "TimeoutMoved"),
     *("ItemsListed", "RoutesListed", "AnswersStored", "OwnershipTaken", "RunReleased", "RunSnapshot"),
-    *("ChildTold", "ChildEnded", "ChildReopened", "ChildPivoted", "DescendantSpent"),
+    *("ChildTold", "ChildEnded", "ChildReopened", "ChildPivoted", "DescendantSpent", "DescendantAsked"),
 }
 
 

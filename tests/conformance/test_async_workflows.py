@@ -496,3 +496,27 @@ def test_awaiting_a_sync_step_is_refused_before_it_runs_and_a_plain_call_works(a
 
     assert "await book.acall(ctx" in run.status().error.message
     assert (run.published("got"), shop.log) == ("plain", ["plain", "undo plain"])
+
+
+def test_checkpoints_that_end_together_keep_their_order_in_a_replay(make_app):
+    @step
+    def use(ctx, order: list[str]) -> None: ...
+
+    @workflow
+    async def pair(ctx):
+        order = []
+
+        async def one(name, seconds):
+            order.append(await ctx.acheckpoint(name, lambda: asyncio.sleep(seconds, name), type=str))
+
+        await asyncio.gather(one("a", 0.0205), one("b", 0.02))
+        await use.acall(ctx, order)
+        await ctx.await_for("go")
+
+    app = make_app(pair)
+    runs = [app.start(pair) for _ in range(20)]
+    app.drain()
+    for run in runs:
+        run.signal("go")
+    drain_elsewhere(make_app, pair)
+    assert {run.status().status for run in runs} == {"completed"}

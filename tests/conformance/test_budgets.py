@@ -141,3 +141,11 @@ def test_each_try_of_a_checkpoint_counts_although_a_replay_skips_the_earlier_one
         run.signal("again")
         drain_elsewhere(make_app, persist)
     assert (run.status().error.type, run.status().spent) == ("BudgetExceeded", {"dollars": 20})
+
+
+@pytest.mark.parametrize(
+    ("name", "meant"), [("token", "tokens"), ("Tokens", "tokens"), ("request", "requests")]
+)
+def test_a_misspelt_name_that_agents_spend_under_is_refused(app, name, meant):
+    with pytest.raises(InvalidInput, match=f"Did you mean '{meant}'"):
+        app.start(one_step(lambda ctx: None), budget={name: 5})

@@ -164,6 +164,45 @@ def test_concurrent_questions_in_a_tree_are_listed_answered_in_any_order_and_rep
     assert app.verify().ok
 
 
+def test_the_nearest_hook_above_is_told_of_a_descendants_question(make_app):
+    told = []
+
+    @workflow
+    def asker(ctx, text: str) -> bool:
+        return ctx.ask(text).value
+
+    @workflow
+    def plain(ctx, text: str) -> bool:
+        return ctx.call(asker, text)
+
+    @workflow
+    def watched(ctx, text: str) -> bool:
+        return ctx.call(plain, text)
+
+    @workflow
+    def top(ctx) -> list[bool]:
+        return [ctx.call(plain, "For the top?"), ctx.call(watched, "For the middle?")]
+
+    @watched.on_question
+    def tell_middle(ctx, question):
+        told.append(("middle", question.question))
+        question.answer(False, by="ben")
+
+    @top.on_question
+    def tell_top(ctx, question):
+        if ctx.call(plain, "From the hook?"):
+            told.append(("top", question.question))
+            question.answer(True, by="ana")
+
+    app = make_app(top, watched, plain, asker)
+    run = drained(app, top)
+    assert [each.question for each in app.questions()] == ["For the top?", "From the hook?"]
+    app.questions()[1].answer(True, by="cy")
+    app.drain()
+    assert (run.result(0), told) == ([True, False], [("top", "For the top?"), ("middle", "For the middle?")])
+    assert app.verify().ok
+
+
 @pytest.mark.parametrize("opener", ["the run", "the application", "the application, long before"])
 def test_an_escalated_decision_calls_one_hook_once(app, clock, opener):
     saga, told = Saga("plan"), []
@@ -280,3 +319,23 @@ def test_what_a_concurrent_wait_has_accepted_is_not_validated_again(make_app, by
     run.signal("paid")
     drain_elsewhere(make_app, sell)
     assert (run.status().status, stock) == ("completed", [1])
+
+
+def test_a_misspelt_field_of_an_answer_is_refused(app):
+    @dataclass
+    class Terms:
+        days: int = 30
+
+    @dataclass
+    class Offer:
+        terms: Terms
+        cents: int = 0
+
+    run = drained(app, one_step(lambda ctx: ctx.ask("How much?", type=Offer).value.cents))
+    [question] = app.questions()
+    for answer, field in (({"terms": {}, "cent": 5}, "'cent'"), ({"terms": {"day": 1}}, "'day'")):
+        with pytest.raises(InvalidInput, match=f"{field} was unexpected"):
+            question.answer(answer, by="ana")
+    question.answer(Offer(Terms(), 5), by="ana")
+    app.drain()
+    assert run.result(0) == 5

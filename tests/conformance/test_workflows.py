@@ -686,3 +686,13 @@ def test_a_scope_undoes_the_calls_inside_checkpoints_that_a_replay_skips(make_ap
     drain_elsewhere(make_app, trip)
     assert run.result(0) == "bad hotel"
     assert (statuses(run)["book"], statuses(run)["book#2"]) == ("compensated", "compensated")
+
+
+def test_a_workflows_retry_applies_to_its_checkpoints(app):
+    attempts = []
+
+    @workflow(retry=Retry(5, initial_delay=0))
+    def patient(ctx):
+        ctx.checkpoint("down", lambda: attempts.append(ctx.attempt) or 1 / 0)
+
+    assert (drained(app, patient).status().status, attempts) == ("compensated", [1, 2, 3, 4, 5])

@@ -137,7 +137,10 @@ def workflows_and_entities(app, clock):
 def agents(app, clock):
     sample_agents.populate(app)
     drained(app, sample_agents.council, 60)
-    drained(app, one_step(lambda ctx: ctx.ask("Anyone?", timeout=60), name="lonely"))
+    lonely = one_step(lambda ctx: ctx.ask("Anyone?", timeout=60), name="lonely")
+    parent = one_step(lambda ctx: ctx.call("child", lonely), name="listener")
+    parent.on_question(lambda ctx, question: None)
+    drained(app, parent)
     clock.tick(61)
     app.drain()
 

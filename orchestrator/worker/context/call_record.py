@@ -325,7 +325,8 @@ class CallRecord:
         """
         if self.expected and not call.is_unordered:
             is_sequential = call.is_required or (call.is_main and (call.is_wait or not self._is_concurrent))
-            self._check_nothing_skipped(f"has {call.describe()}", only_waits=not is_sequential)
+            hint = ", as it does once an agent's prompt or tools have changed" if call.is_required else ""
+            self._check_nothing_skipped(f"has {call.describe()}{hint}", only_waits=not is_sequential)
 
     def check_new_effect(self, what: str) -> None:
         """Fails a rerun step that has a new effect before it has replayed the `ctx` calls it has stored.

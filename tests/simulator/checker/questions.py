@@ -24,8 +24,9 @@ def an_answer_belongs_to_its_question(history, expect):
         events = [each for each in run.of_kind["WaitStarted"] if each.kind == "question"]
         own = [_Question(run.tasks[each.task], each) for each in events]
         asked |= {each.id: each for each in own}
-        if "on_question" in run.spec["hooks"]:
-            _check_hooks(run, [each for each in own if not each.asker.is_of_hook], expect)
+    in_order = sorted(asked.values(), key=lambda each: each.begun.pos)
+    for run in history.runs:
+        _check_hooks(run, [each for each in in_order if _run_to_tell(each.asker) is run], expect)
     calls = history.calls("answer")
     for question in asked.values():
         _check_question(question, [each for each in calls if each.id == question.id], expect)
@@ -87,6 +88,15 @@ def _check_what_code_got(task, questions, expect):
         expect(
             max(answered.values()) == 1, "an answered question is not asked again", task.enqueued, answered
         )
+
+
+def _run_to_tell(task):
+    """Returns the run whose `on_question` is called for a question of this task, if any."""
+    while task is not None and not task.is_of_hook:
+        if "on_question" in task.run.spec["hooks"]:
+            return task.run
+        task = task.run.parent
+    return None
 
 
 def _check_hooks(run, questions, expect):
