@@ -28,12 +28,21 @@ from agents.mcp import MCPServerStdio
 from openai import AsyncOpenAI
 from pydantic import BaseModel
 
-from orchestrator import DefinitionError, InvalidInput, Permanent, RetryAfter, StepFailed, step, workflow
+from orchestrator import (
+    DefinitionError,
+    InvalidInput,
+    Permanent,
+    Retry,
+    RetryAfter,
+    StepFailed,
+    step,
+    workflow,
+)
 from orchestrator.app.doctor import examine
-from orchestrator.integrations.openai_agents import Runner, tool
+from orchestrator.integrations.openai_agents import Runner, early_endings, tool
 from orchestrator.testing import advance, prove, stub
 from tests.agents.effects import effects, note
-from tests.helpers import PATIENCE_S
+from tests.helpers import PATIENCE_S, eventually
 from tests.servers.model_provider import API_KEY, Call, Failure, Hold, Reply, in_turn, rate_limited
 
 
@@ -85,6 +94,11 @@ async def streamed(agent, input, **options):
     async for _ in result.stream_events():
         pass
     return result
+
+
+@pytest.fixture(autouse=True)
+def no_model_is_known(monkeypatch):
+    monkeypatch.setattr(early_endings, "_sends_usage", {})
 
 
 @pytest.fixture(params=[Runner.run, streamed], ids=["run", "run_streamed"])
@@ -348,7 +362,7 @@ def test_a_429_waits_as_long_as_the_provider_asks_and_uses_no_attempt(provider, 
     advance(app, 590)
     assert len(provider.requests) == 2
     advance(app, 6_000)
-    assert (run.result(0), effects(), run.status().spent["requests"]) == ("Done.", ["reserve car"], 7)
+    assert (run.result(0), effects(), run.status().spent["requests"]) == ("Done.", ["reserve car"], 2)
 
 
 @pytest.mark.parametrize("failure", [Failure(400), Failure(401), Failure(429, code="insufficient_quota")])
@@ -366,6 +380,56 @@ def test_the_text_of_a_stream_that_was_cut_is_retracted(provider, finish):
     run = finish(output_of(streamed, Agent("a")))
 
     assert (run.result(0), chunks(run)) == ("No.", ["No", "."])
+
+
+@pytest.mark.parametrize("kind", [OpenAIResponsesModel, OpenAIChatCompletionsModel])
+def test_a_stream_that_ends_early_is_retracted_spent_and_retried(provider, finish, kind):
+    early = Reply(["Yes, and", " more"], ends_early=True)
+    provider.script = in_turn(early, Reply("Wait.", reserving("car")), early, early, Reply(["No", "."]))
+    run = finish(output_of(streamed, Agent("a", model=model_of(kind), tools=[reserve])))
+
+    assert (run.result(0), chunks(run)) == ("No.", ["Wait.", "\n\nNo", "."])
+    assert (run.status().spent["requests"], run.status().spent["output_tokens"]) == (5, 2 * 5 + 3 * 2)
+
+
+def test_a_provider_whose_streams_never_have_usage_is_asked_again_once_and_uses_no_attempt(
+    provider, make_app
+):
+    provider.script = lambda request: Reply("Done.", has_usage=False)
+    agent = Agent("a", model=model_of(OpenAIChatCompletionsModel))
+    chat = workflow(output_of(streamed, agent), name="chat", retry=Retry(max_attempts=1))
+    app = make_app(chat)
+    runs = [app.run(chat) for _ in range(2)]
+
+    assert [(each.result(0), chunks(each)) for each in runs] == [("Done.", ["Done."])] * 2
+    assert [each.status().spent["requests"] for each in runs] == [2, 1]
+
+
+@pytest.mark.parametrize(
+    ("settings", "sent", "tokens"),
+    [
+        ({}, {"include_usage": True}, 15),
+        ({"include_usage": False}, {"include_usage": False}, 3),
+        ({"extra_args": {"stream_options": None}}, None, 3),
+    ],
+)
+def test_a_stream_is_asked_for_its_usage_unless_the_program_has_chosen(
+    provider, finish, settings, sent, tokens
+):
+    agent = Agent("a", model=model_of(OpenAIChatCompletionsModel), model_settings=ModelSettings(**settings))
+    run = finish(output_of(streamed, agent))
+
+    assert [each.body["stream_options"] for each in provider.requests] == [sent]
+    assert run.status().spent["tokens"] == tokens
+
+
+def test_usage_that_is_not_reported_is_estimated_from_the_text(provider, finish, run_agent):
+    provider.script = in_turn(Failure(500), Reply("x" * 40, has_usage=False))
+    image = {"type": "input_image", "image_url": "data:image/png;base64," + "A" * 4_000}
+    input = [{"role": "user", "content": [{"type": "input_text", "text": "y" * 60}, image]}]
+    run = finish(output_of(run_agent, Agent("a", instructions="z" * 20), input))
+
+    assert run.status().spent == {"tokens": 30, "input_tokens": 20, "output_tokens": 10, "requests": 1}
 
 
 @pytest.mark.parametrize(
@@ -595,6 +659,9 @@ def test_a_handoff_with_malformed_input_is_asked_for_again(provider, finish):
     assert finish(output_of(Runner.run, Agent("a", handoffs=[sales]))).result(0) == "Done."
 
 
+NO_RETRIES = RunConfig(model_settings=ModelSettings(retry=agents.ModelRetrySettings(max_retries=0)))
+
+
 def with_sub_agent(provider, inner_script, tools, **options):
     inner = Agent("inner", instructions="inner", model=model_of(OpenAIResponsesModel), tools=tools)
     outer_script = calling(Call("helper", {"input": "Go"}))
@@ -643,6 +710,13 @@ def test_a_sub_agent_with_its_own_config_is_recorded_as_one_call(provider, finis
         4,
         60,
     )
+
+
+@pytest.mark.parametrize("options", [{}, {"failure_error_function": None}])
+def test_a_429_in_a_sub_agent_with_its_own_config_is_waited_for(provider, finish, options):
+    agent = with_sub_agent(provider, in_turn(rate_limited(9), "ok"), [], run_config=NO_RETRIES, **options)
+
+    assert (finish(output_of(Runner.run, agent)).result(0), len(provider.requests)) == ("Got ok", 4)
 
 
 def test_an_approval_that_cannot_be_asked_for_fails_the_run_with_advice(provider, finish):
@@ -762,6 +836,16 @@ def test_text_reaches_a_reader_while_it_is_generated(provider, make_app):
     assert (asyncio.run(read_then_release()), run.result(0), chunks(run)) == ("Hel", "Hello", [])
 
 
+@pytest.mark.parametrize("is_guarded", [False, True])
+def test_a_blank_line_sets_each_answer_apart_from_the_last(provider, finish, run_agent, is_guarded):
+    replies = Reply(calls=reserving("car")), Reply("One.", reserving("room")), Failure(500), "Two."
+    provider.script = in_turn(*replies)
+    passing = output_guardrail(lambda *_: GuardrailFunctionOutput(None, False))
+    run = finish(output_of(run_agent, Agent("a", tools=[reserve], output_guardrails=[passing] * is_guarded)))
+
+    assert (run.result(0), chunks(run)) == ("Two.", ["One.", "\n\nTwo."])
+
+
 def test_a_replay_yields_the_same_stream_events(provider, finish):
     provider.script = calling(*reserving("car"))
 
@@ -800,6 +884,47 @@ def test_what_cannot_be_replayed_is_refused_with_advice(provider, finish):
 def test_a_bad_name_for_the_stream_is_refused_before_any_request(provider, finish):
     assert "stream" in finish(output_of(Runner.run, Agent("a"), stream="")).status().error.message
     assert provider.requests == []
+
+
+def test_a_bad_approval_timeout_is_refused_by_name_before_any_request(provider, finish):
+    run = finish(output_of(Runner.run, Agent("a"), approval_timeout="2d"))
+
+    assert run.status().error.message.startswith("approval_timeout must be") and provider.requests == []
+
+
+def test_another_frameworks_word_for_approval_is_corrected():
+    with pytest.raises(DefinitionError, match="calls it needs_approval"):
+        tool(reserve, requires_approval=True)
+
+
+def test_another_frameworks_tool_is_refused_with_advice(provider, finish):
+    other = pytest.importorskip("orchestrator.integrations.pydantic_ai").tool(reserve)
+    message = finish(output_of(Runner.run, Agent("a", tools=[other]))).status().error.message
+
+    assert "pydantic_ai" in message and "the tool() of orchestrator.integrations.openai_agents" in message
+    assert provider.requests == []
+
+
+def test_a_streamed_agent_whose_events_are_never_read_fails_with_advice(provider, finish, caplog):
+    async def function(ctx):
+        return str(Runner.run_streamed(Agent("a", tools=[reserve]), "Hi").final_output)
+
+    assert "result.stream_events()" in finish(function).status().error.message
+    assert provider.requests == [] and "must run inside a workflow" not in caplog.text
+
+
+def test_a_streamed_agent_does_not_outlive_its_workflow(provider, make_app, caplog):
+    results = []
+
+    @workflow
+    async def careless(ctx):
+        results.append(Runner.run_streamed(Agent("a", tools=[reserve]), "Hi"))
+
+    make_app(careless).run(careless)
+    eventually(lambda: results[0].run_loop_task.done())
+
+    assert provider.requests == [] and results[0].run_loop_exception is None
+    assert "must run inside a workflow" not in caplog.text
 
 
 def test_tool_refuses_what_is_not_a_step():

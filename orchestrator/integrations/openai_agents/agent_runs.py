@@ -58,6 +58,8 @@ class AgentRun:
     mcp_tools: dict[str, Any] = field(default_factory=dict)
     # The text that is kept from the stream until the guardrails have passed, or None if none is kept.
     held_text: list[str] | None = None
+    # An earlier answer has had text, from which the next text must be set apart.
+    has_text: bool = False
     # The error that must end the run, even if the SDK has wrapped it or has made it a tool's result.
     failure: Exception | None = None
     _calls: set[asyncio.Event] = field(default_factory=set)

@@ -17,8 +17,7 @@ from orchestrator.integrations.openai_agents.mcp_servers import Servers
 from orchestrator.saga.called_step import CalledStep
 from orchestrator.worker.context.control_flow_exceptions import misuse
 
-# The engine retries a failed call. The SDK and its client would hold a worker while they wait, and would
-# hide the failed requests from the budget.
+# The engine retries a failed call. The SDK and its client would hold a worker while they wait.
 _NO_RETRIES = ModelSettings(retry=ModelRetrySettings(max_retries=0))
 
 

@@ -11,6 +11,7 @@ from openai import APIStatusError
 
 from orchestrator.integrations import recording
 from orchestrator.integrations.openai_agents.agent_runs import AgentRun
+from orchestrator.saga.retry import RetryAfter
 from orchestrator.worker.context.control_flow_exceptions import unretryable
 
 
@@ -20,14 +21,20 @@ def classified() -> Iterator[None]:
     try:
         yield
     except APIStatusError as error:
-        # OpenAI also sends a 429 when an account has no credit left, and waiting does not end that.
-        if error.status_code == 429 and error.code != "insufficient_quota":
-            raise recording.retry_after(error.response.headers) from error
+        if (pause := rate_limit_of(error)) is not None:
+            raise pause from error
         if error.status_code == 429 or recording.is_refusal(error.status_code):
             unretryable(error)
         raise
     except UserError as error:
         raise unretryable(error) from error.__cause__
+
+
+def rate_limit_of(error: APIStatusError) -> RetryAfter | None:
+    """Returns the error to raise if the provider has asked for a pause."""
+    # OpenAI also sends a 429 when an account has no credit left, and waiting does not end that.
+    is_limit = error.status_code == 429 and error.code != "insufficient_quota"
+    return recording.retry_after(error.response.headers) if is_limit else None
 
 
 def require_usable(

@@ -22,7 +22,7 @@ from agents.run_config import RunOptions
 from pydantic_core import to_jsonable_python
 
 from orchestrator.async_wrappers import current_task
-from orchestrator.durations import Duration
+from orchestrator.durations import Duration, seconds
 from orchestrator.errors import StepFailed
 from orchestrator.integrations import recording
 from orchestrator.integrations.openai_agents import agent_wrapping, approvals
@@ -33,7 +33,7 @@ from orchestrator.integrations.openai_agents.wrappers import Wrapper
 from orchestrator.rules.seeds_and_hashes import digest
 from orchestrator.worker.asyncio_timers import PACKAGES_WITH_REAL_TIMERS
 from orchestrator.worker.context.context import AttemptContext
-from orchestrator.worker.context.control_flow_exceptions import misuse
+from orchestrator.worker.context.control_flow_exceptions import misuse, validating
 
 # The SDK sets a timer for each event of a stream, and as it cancels tools, so a replay would set others.
 PACKAGES_WITH_REAL_TIMERS.add(agents.__name__)
@@ -44,6 +44,10 @@ Input = str | list[TResponseInputItem] | RunState[T]
 _OWN_OPTIONS = "stream", "approvers", "approval_timeout"
 # `run_streamed` takes these by position too.
 _STREAMED_PARAMETERS = list(signature(agents.Runner.run_streamed).parameters)[2:]
+_UNREAD = (
+    "The events of Runner.run_streamed were never read, so its agent has not finished. Write `async for "
+    "event in result.stream_events()`, or use `await Runner.run(...)`."
+)
 
 
 class Options(RunOptions[T], total=False):
@@ -99,11 +103,14 @@ class _Loop:
         self._owns_provider = isinstance(given, dict) and "model_provider" not in given
         inherited = outer.approvals if outer else Approvals()
         approvers = options.get("approvers", inherited.approvers)
+        if (timeout := options.get("approval_timeout", inherited.timeout)) is not None:
+            with validating():
+                seconds(timeout, "approval_timeout")
         self._agent = agent
         self.state = AgentRun(
             ctx,
             config,
-            Approvals(approvers, options.get("approval_timeout", inherited.timeout)),
+            Approvals(approvers, timeout),
             agent_wrapping.wrap_agent,
             identity=digest(agent.name, None if isinstance(input, RunState) else to_jsonable_python(input)),
             # What a tool or a guardrail asks another agent is no part of the answer.
@@ -178,12 +185,35 @@ class _StreamedResult(Wrapper):
     """A `_StreamedResult` stands for the latest `RunResultStreaming` of a `_Loop`."""
 
     _loop: _Loop = cast(_Loop, None)
+    _is_read = False
 
     def __init__(self, loop: _Loop, input: Input[Any]) -> None:
         super().__init__(loop.start_streaming(input))
         self._loop = loop
+        if (task := current_task()) is not None:
+            task.add_done_callback(self._stop_if_left)
+
+    @property
+    def final_output(self) -> Any:
+        self._require_read()
+        return self.__wrapped__.final_output
+
+    def final_output_as(self, *args: Any, **kwargs: Any) -> Any:
+        self._require_read()
+        return self.__wrapped__.final_output_as(*args, **kwargs)
+
+    def _require_read(self) -> None:
+        if not self._is_read:
+            self.__wrapped__.cancel()
+            raise misuse(_UNREAD)
+
+    def _stop_if_left(self, _: Any) -> None:
+        """Stops an agent that has outlived its workflow or step, since nothing would record its calls."""
+        if self._loop.state.ctx._state.has_reported and not self.__wrapped__.is_complete:
+            self.__wrapped__.cancel()
 
     async def stream_events(self) -> AsyncIterator[Any]:
+        self._is_read = True
         try:
             while True:
                 async with self._loop.raising_failure(), aclosing(self.__wrapped__.stream_events()) as events:

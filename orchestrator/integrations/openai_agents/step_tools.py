@@ -27,6 +27,11 @@ def tool(step: CalledStep[..., Any], /, **options: Any) -> FunctionTool:
             f"tool() takes a function that is declared with @step, and not {short_repr(step)}. For a plain "
             "function, use agents.function_tool."
         )
+    if "requires_approval" in options:
+        raise DefinitionError(
+            f"The tool of step {step.name!r} has no option 'requires_approval'. The OpenAI Agents SDK calls "
+            "it needs_approval."
+        )
 
     async def call(*args: Any, **kwargs: Any) -> Any:
         if (run := current_run()) is None:

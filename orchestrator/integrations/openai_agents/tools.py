@@ -1,9 +1,10 @@
 """This module records the calls of the tools that run in this process, sub-agents among them."""
 
 from collections.abc import Awaitable, Callable
+from copy import copy
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, get_args, get_origin
 
 from agents import (
     Agent,
@@ -15,14 +16,17 @@ from agents import (
     InputGuardrail,
     LocalShellTool,
     ShellTool,
+    Tool,
     ToolOriginType,
     Usage,
 )
+from agents.tool import resolve_function_tool_failure_error_function, set_function_tool_failure_error_function
 from agents.tool_context import ToolContext
+from openai import APIStatusError
 
 from orchestrator.integrations import recording
-from orchestrator.integrations.openai_agents import approvals, guardrails
-from orchestrator.integrations.openai_agents.agent_runs import AgentRun, current_run
+from orchestrator.integrations.openai_agents import approvals, guardrails, model_errors
+from orchestrator.integrations.openai_agents.agent_runs import ENGINE_ERRORS, AgentRun, current_run
 from orchestrator.integrations.openai_agents.functions import record_function
 from orchestrator.integrations.openai_agents.step_tools import STEP
 from orchestrator.integrations.openai_agents.wrappers import FunctionWrapper, Wrapper, wrap_function
@@ -30,6 +34,7 @@ from orchestrator.worker.context.control_flow_exceptions import misuse
 
 # The attribute of a wrapped tool that holds the Python function which it was made from.
 _FUNCTION = "_orchestrator_function"
+_KINDS = tuple(get_origin(each) or each for each in get_args(Tool))
 
 
 def wrap_own(tool: Any) -> None:
@@ -48,6 +53,13 @@ def wrap_own(tool: Any) -> None:
         raise misuse(
             "A ComputerTool cannot be replayed, since its screen does not survive a restart. Run its agent "
             "inside a step, with the Runner of the SDK."
+        )
+    elif not isinstance(tool, _KINDS):
+        name = getattr(tool, "name", None) or getattr(tool, "__name__", None)
+        raise misuse(
+            f"The tool {name!r} is a {type(tool).__module__}.{type(tool).__qualname__}, which the OpenAI "
+            "Agents SDK cannot use. For a step, use the tool() of orchestrator.integrations.openai_agents. "
+            "For a plain function, use agents.function_tool."
         )
 
 
@@ -82,14 +94,37 @@ async def _call_function_tool(
     if denial := run.denials.get(context.tool_call_id):
         return denial
     label, identity = f"tool {tool.qualified_name}", [run.position, context.tool_call_id]
-    call = partial(invoke, context, arguments)
     if approvals.origin_of(tool) is not ToolOriginType.AGENT_AS_TOOL:
-        return await record_function(run, label, identity, context.context, call)
+        return await record_function(
+            run, label, identity, context.context, partial(invoke, context, arguments)
+        )
+    call = partial(_noting_failures(tool) or invoke, context, arguments)
     result, usage = await record_function(
         run, label, identity, context.context, partial(_call_sub_agent, context, call)
     )
     context.usage.add(usage)
     return result
+
+
+def _noting_failures(tool: FunctionTool) -> Any:
+    """Returns a function that calls a sub-agent's tool, and keeps a 429 from becoming the tool's result.
+
+    That is needed for a sub-agent with its own `RunConfig`, whose model is not wrapped.
+    """
+    if (handler := resolve_function_tool_failure_error_function(tool)) is None:
+        return None
+    watched = copy(tool)
+
+    def note(context: Any, error: Exception) -> Any:
+        # The SDK leaves an error's details out of its traces only if it finds its own default handler.
+        set_function_tool_failure_error_function(watched, handler)
+        found = model_errors.rate_limit_of(error) if isinstance(error, APIStatusError) else error
+        if (run := current_run()) is not None and isinstance(found, ENGINE_ERRORS):
+            run.failure = run.failure or found
+        return handler(context, error)
+
+    set_function_tool_failure_error_function(watched, note)
+    return None if type(watched.on_invoke_tool) is FunctionWrapper else watched.on_invoke_tool
 
 
 async def _call_sub_agent(context: ToolContext[Any], call: Callable[[], Awaitable[Any]]) -> tuple[Any, Usage]:
@@ -117,6 +152,9 @@ async def _call_sub_agent(context: ToolContext[Any], call: Callable[[], Awaitabl
             # A sub-agent that has its own `RunConfig` has not been wrapped, and has spent nothing so far.
             for request in used.request_usage_entries:
                 recording.spend_usage(run.ctx, request.input_tokens, request.output_tokens)
+            # Of a request without usage, nothing is known here but the text that the sub-agent was given.
+            for _ in range(used.requests - len(used.request_usage_entries)):
+                recording.spend_usage(run.ctx, recording.estimated_tokens(context.tool_arguments), 0)
 
 
 async def _call_other_tool(tool: Any, run: AgentRun, execute: Any, *args: Any) -> Any:
