@@ -36,7 +36,8 @@ def test_the_type_checker_is_shown_the_names_that_load(module):
 
 
 WITHOUT_IO = {
-    "Context": {"result", "now", "uuid", "random", "changed", "continue_as_new", "scope", "entity"},
+    "Context": {"result", "now", "uuid", "random", "changed", "continue_as_new", "scope", "entity", "stream"},
+    "Claim": {"stream"},
     "Orchestrator": {"entity"},
 }
 
@@ -44,7 +45,9 @@ WITHOUT_IO = {
 @pytest.mark.parametrize("name", WITH_IO)
 def test_each_method_has_an_awaitable_twin_with_its_parameters(name):
     methods = dict(inspect.getmembers(getattr(orchestrator, name), inspect.isfunction))
-    twins = {key for key, method in methods.items() if inspect.iscoroutinefunction(method)} | {"aworker"}
+    twins = {key for key, method in methods.items() if inspect.iscoroutinefunction(method)}
+    # These two are used with `async with` and `async for`.
+    twins |= {"aworker", "astream"}
     for key in (each for each in methods.keys() - twins if each[0] != "_"):
         if key not in WITHOUT_IO.get(name, ()):
             [twin] = (each for each in twins if each == f"a{key}" or (key == "wait" and "await_" in each))
