@@ -1,12 +1,13 @@
 """200 streams of 50 chunks a second, from a worker's process to readers in another."""
 
 import asyncio
+import gc
 import json
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import nullcontext
 from functools import partial
-from statistics import quantiles
+from statistics import median, quantiles
 
 from benchmarks import races
 from benchmarks.contender import running
@@ -18,6 +19,13 @@ STREAMS, PER_SECOND, SECONDS, TARGET_MS = 200, 50, 20, 100
 CHUNKS = PER_SECOND * SECONDS
 # The readers have this long to connect before the first chunk.
 _LEAD_S = 4
+ROUNDS = 3
+# Each has a title, whether it reads over HTTP, and whether the reading process has called `gc.freeze()`.
+_READERS = (
+    ("server-sent events", True, False),
+    ("`run.astream`", False, False),
+    ("`run.astream`, after `gc.freeze()`", False, True),
+)
 
 speaker = Saga("speaker", input=float)
 
@@ -35,18 +43,18 @@ async def speak(ctx: Context[float]) -> None:
 def measure(database: str, empty: Callable[[], str]) -> list[bool]:
     races.heading(f"{STREAMS} streams of {PER_SECOND} chunks a second on {database}", "")
     met = []
-    for title, over_http in (("`run.astream`", False), ("server-sent events", True)):
-        delays_ms, events = _round(empty(), over_http)
-        median, p99 = (quantiles(delays_ms, n=100)[each] for each in (49, 98))
-        title = f"ms from a chunk's writing to a reader of {title}: p99, and median"
-        met.append(
-            report(title, f"{p99:.0f}, {median:.0f}", "", "", f"p99 under {TARGET_MS}", met=p99 < TARGET_MS)
-        )
+    for title, over_http, is_frozen in _READERS:
+        rounds = [_round(empty(), over_http, is_frozen) for _ in range(ROUNDS)]
+        p99s = sorted(quantiles(delays_ms, n=100)[98] for delays_ms, _ in rounds)
+        p99, typical = median(p99s), median(median(delays_ms) for delays_ms, _ in rounds)
+        figures = f"p99 {p99:.0f} ({p99s[0]:.0f} to {p99s[-1]:.0f}), p50 {typical:.0f}"
+        title, events = f"ms from a chunk's writing to a reader of {title}", max(each for _, each in rounds)
+        met.append(report(title, figures, "", "", f"p99 under {TARGET_MS}", met=p99 < TARGET_MS))
     each = events / (STREAMS * CHUNKS)
     return [*met, report("Events for each chunk", f"{each:.2f}", "", "", "under 1", met=each < 1)]
 
 
-def _round(url: str, over_http: bool) -> tuple[list[float], int]:
+def _round(url: str, over_http: bool, is_frozen: bool) -> tuple[list[float], int]:
     worker = ["orchestrator", "worker", "benchmarks.streams", "--db", url, "--concurrency", str(STREAMS)]
     with (
         Orchestrator(url) as app,
@@ -61,7 +69,10 @@ def _round(url: str, over_http: bool) -> tuple[list[float], int]:
         async def read_all() -> list[list[float]]:
             return await asyncio.gather(*(_delays_ms(read(run)) for run in runs))
 
+        if is_frozen:
+            gc.freeze()
         delays_ms = [each for of_run in asyncio.run(read_all()) for each in of_run]
+        gc.unfreeze()
         return delays_ms, sum(run.status().version for run in runs)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import os
 import signal
@@ -90,6 +91,8 @@ def serve(
         api = application.build_app(state, [*allowed_hosts, url.partition("//")[2]])
 
         def on_ready() -> None:
+            # Each full collection would otherwise walk all that was imported, and stall every stream.
+            gc.freeze()
             with redirect_stdout(stdout):
                 _announce(internal_api.database_name(app), url, new_token, as_json)
             if not (has_operator or new_token):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import os
 import sys
@@ -148,6 +149,8 @@ def _run_in_this_process(
     # Importing the application may change the working directory.
     directory = Path.cwd()
     app = load_app(target, db, policies)
+    # Each full collection would otherwise walk all that the application has imported, and stall every step.
+    gc.freeze()
     terminal.show_logs(logging.INFO)
     if policies and not is_child and internal_api.has_policies_for_starts(app):
         terminal.print_note(

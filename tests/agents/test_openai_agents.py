@@ -920,10 +920,11 @@ def test_a_streamed_agent_does_not_outlive_its_workflow(provider, make_app, capl
     async def careless(ctx):
         results.append(Runner.run_streamed(Agent("a", tools=[reserve]), "Hi"))
 
-    make_app(careless).run(careless)
+    run = make_app(careless).run(careless)
     eventually(lambda: results[0].run_loop_task.done())
 
-    assert provider.requests == [] and results[0].run_loop_exception is None
+    assert "were never read" in run.status().error.message
+    assert len(provider.requests) <= 1 and results[0].run_loop_exception is None
     assert "must run inside a workflow" not in caplog.text
 
 

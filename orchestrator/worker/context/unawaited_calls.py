@@ -24,6 +24,8 @@ class UnawaitedCalls:
     def __init__(self) -> None:
         self._given: list[tuple[Coroutine[Any, Any, Any], str]] = []
         self._prune_at = _MIN_TRACKED
+        # Other work that the function must take up before it returns, each with what to say if it does not.
+        self.owed: dict[object, str] = {}
 
     def track(self, coroutine: C, what: str) -> C:
         """Returns the coroutine of a call, or raises if the calling code is about to discard it."""
@@ -47,6 +49,8 @@ class UnawaitedCalls:
             coroutine.close()
         if unstarted:
             raise _error(unstarted[0][1])
+        for problem in self.owed.values():
+            raise misuse(problem)
 
 
 def _error(what: str) -> DefinitionError:
