@@ -32,6 +32,8 @@ _MAX_CACHED_BYTES = 16 * 1024 * 1024
 _MAX_LATEST_BYTES = 32 * 1024 * 1024
 # A stream above this size is slow to replay, so it is cached apart, where small streams cannot evict it.
 _LARGE_BYTES = 1024 * 1024
+# So is a stream above this size while one of its tasks runs, since its next command is about to come.
+_LARGE_RUNNING_BYTES = 16 * 1024
 _MAX_LARGE_BYTES = 256 * 1024 * 1024
 _LARGE_IDLE_S = 60
 # The shortest time between two calls of `malloc_trim`.
@@ -82,7 +84,7 @@ class StreamCache:
             # Two overlapping transactions can each have a copy of a run.
             if stream.id in self._streams or stream.id in self._large:
                 stream = max(stream, self.take(stream.id) or stream, key=lambda each: each.state.version)
-            if stream.size_bytes > _LARGE_BYTES:
+            if stream.size_bytes > _LARGE_RUNNING_BYTES and _is_cached_apart(stream):
                 self._large[stream.id] = stream, steady()
             else:
                 self._streams[stream.id] = stream
@@ -112,6 +114,11 @@ class StreamCache:
             # Trimming a large process is slow, so a thread does it. No thread can start while Python exits.
             with suppress(RuntimeError):
                 threading.Thread(target=_malloc_trim, name="orchestrator-trim", daemon=True).start()
+
+
+def _is_cached_apart(stream: Stream) -> bool:
+    tasks = stream.state.open.values()
+    return stream.size_bytes > _LARGE_BYTES or any(task.phase == "running" for task in tasks)
 
 
 def _malloc_trim() -> None:

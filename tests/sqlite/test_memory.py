@@ -3,6 +3,7 @@ import platform
 import psutil
 import pytest
 
+from orchestrator.engine.run_stream import apply_record
 from tests.helpers import eventually, saga_of
 
 MIB = 2**20
@@ -26,3 +27,21 @@ def test_a_batch_of_large_inputs_does_not_stay_in_the_cache(app):
     app.start_many(saga_of(lambda ctx: None), ["x" * (MIB // 8)] * 500)
 
     assert 0 < app._runtime.engine.cache.streams._bytes <= 32 * MIB
+
+
+def test_runs_that_are_streaming_are_not_replayed_when_the_cache_is_full(app, monkeypatch):
+    monkeypatch.setattr("orchestrator.engine.cache._MAX_CACHED_BYTES", 0)
+    runs = [app.enqueue("task", queue="agents") for _ in range(3)]
+    claims = []
+    for _ in runs:
+        claims.append(claim := app.claim("agents", worker="ana"))
+        claim.stream().write("x" * 20_000)
+    replayed = []
+    monkeypatch.setattr(
+        "orchestrator.engine.loaded_runs.apply_record",
+        lambda *given: replayed.append(given) or apply_record(*given),
+    )
+    for claim in claims:
+        claim.stream().write("more")
+
+    assert replayed == []
