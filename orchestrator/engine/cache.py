@@ -95,6 +95,14 @@ class StreamCache:
         if self._large:
             self._evict_large(streams)
 
+    def in_doubt(self) -> "StreamCache":
+        """Returns a cache of only the streams that are slow to replay. Each is checked before its next use."""
+        kept = StreamCache()
+        kept._large = dict(self._large)
+        for stream, _ in kept._large.values():
+            stream.put_in_doubt()
+        return kept
+
     def _evict_large(self, kept: list[Stream]) -> None:
         excess = sum(stream.size_bytes for stream, _ in self._large.values()) - _MAX_LARGE_BYTES
         for stream, used_at in list(self._large.values()):
@@ -205,6 +213,6 @@ class ProcessCache:
         self.streams.put(caught_up)
 
     def reset(self, generation: int) -> None:
-        """Drops the cached data that the database may have lost in a failover or a restore."""
-        self.generation, self.streams, self.recorded_plans = generation, StreamCache(), set()
+        """Drops or doubts the cached data that the database may have lost in a failover or a restore."""
+        self.generation, self.streams, self.recorded_plans = generation, self.streams.in_doubt(), set()
         self.queue_snapshot, self.tasks, self.lease_check, self.depths = None, None, None, {}

@@ -343,7 +343,8 @@ class Engine:
                 transaction.runs.in_flight = other.transaction.runs.streams
         transaction.has_callers = len(batch.jobs) > 1 or batch.leader.work is not _do_nothing
         transaction.run(partial(self._run_jobs, batch))
-        if not (connection.has_waited or transaction.must_commit_alone):
+        # Runs that stream have long histories, which an overlapping transaction would have to replay.
+        if not (connection.has_waited or transaction.must_commit_alone or transaction.has_chunks):
             connection.on_commit_sent = partial(self._on_commit_sent, batch)
 
     def _run_jobs(self, batch: _Batch, transaction: Transaction) -> None:

@@ -168,7 +168,7 @@ class LoadedRuns:
         heads = self._heads_when_taken
         unchanged = [each for each in self.streams.values() if heads.get(each.id) == each.hash]
         for stream in unchanged:
-            stream.epoch, stream.is_contended, stream.is_in_doubt = -1, True, True
+            stream.put_in_doubt()
         if self.cache.generation == self._generation:
             self.cache.streams.put(unchanged)
 

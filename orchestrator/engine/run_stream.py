@@ -62,6 +62,10 @@ class Stream:
         self.changed_tasks: dict[int, TaskState] = {}
         self.replaced: Replaced | None = None
 
+    def put_in_doubt(self) -> None:
+        """Makes the next transaction that uses the run check that the database still has its latest event."""
+        self.epoch, self.is_contended, self.is_in_doubt = -1, True, True
+
     def on_replacing(self, event: Payload) -> None:
         """Notes an event that replaces the run's input, its labels, a published value, or all its tasks."""
         replaced = self.replaced = self.replaced or Replaced()

@@ -87,6 +87,23 @@ def test_readers_skip_nothing_after_a_failover_that_lost_commits(
         assert (places(app.events()), "lost the event" in caplog.text) == (places(kept + new), False)
 
 
+def test_a_large_cached_run_forgets_what_a_failover_has_lost(primary, standby, replication):
+    with Orchestrator(url_of(primary, standby)) as app:
+        run = app.enqueue("task", queue="agents")
+        claim = app.claim("agents", worker="ana", lease=600)
+        claim.stream().write(kept := "x" * 20_000)
+        standby.catch_up(primary)
+        with replication.down():
+            claim.stream().write("lost")
+            primary.stop(signal.SIGQUIT)
+            standby.promote()
+        claim.stream().write("new")
+        claim.complete()
+
+        assert [chunk.value for chunk in run.stream()] == [kept, "new"]
+        assert app.verify().ok
+
+
 def test_a_restored_dump_issues_no_position_again(postgres):
     live, restored = postgres.new_database(), postgres.new_database()
     with Orchestrator(postgres.url(live)) as app:
