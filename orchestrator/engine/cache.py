@@ -96,7 +96,7 @@ class StreamCache:
             self._evict_large(streams)
 
     def in_doubt(self) -> "StreamCache":
-        """Returns a cache of only the streams that are slow to replay. Each is checked before its next use."""
+        """Returns a cache of only the streams that are slow to replay. Each is checked when next used."""
         kept = StreamCache()
         kept._large = dict(self._large)
         for stream, _ in kept._large.values():
