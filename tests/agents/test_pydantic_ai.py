@@ -799,6 +799,26 @@ def test_doctor_replays_an_open_run_without_calling_the_model(provider, make_age
     assert (len(provider.requests), effects()) == (2, ["weather Oslo"])
 
 
+def test_a_changed_prompt_escalates_and_is_named_as_a_cause(make_app):
+    agent, prompts = Agent(ScriptlessModel(), capabilities=[SagaDurability()]), ["first", "second"]
+
+    @workflow
+    async def chat(ctx):
+        await agent.run(prompts.pop(0))
+        await ctx.await_for("go")
+
+    run = make_app(chat).run(chat)
+    run.signal("go")
+    make_app(chat).drain()
+
+    assert run.status().status == "escalated" and "prompt has changed" in run.status().error.message
+
+
+def test_a_step_that_is_given_without_tool_is_refused_with_advice():
+    with pytest.raises(AttributeError, match=r"write tool\("):
+        Agent(ScriptlessModel(), tools=[booking])
+
+
 def test_without_the_extra_the_import_says_what_to_install():
     code = "import sys; sys.modules['pydantic_ai'] = None; import orchestrator.integrations.pydantic_ai"
     failed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)

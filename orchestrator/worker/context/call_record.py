@@ -325,7 +325,7 @@ class CallRecord:
         """
         if self.expected and not call.is_unordered:
             is_sequential = call.is_required or (call.is_main and (call.is_wait or not self._is_concurrent))
-            hint = ", as it does once an agent's prompt or tools have changed" if call.is_required else ""
+            hint = ", as happens if an agent's prompt has changed" if call.is_required else ""
             self._check_nothing_skipped(f"has {call.describe()}{hint}", only_waits=not is_sequential)
 
     def check_new_effect(self, what: str) -> None:
