@@ -139,7 +139,7 @@ def without_ctx(state: Basket, item: Item): ...
         (without_state, {}, "gets the state as Basket, but that parameter is annotated as Item"),
         (without_ctx, {}, "its first parameter must be ctx"),
         (lambda ctx, state, item, count: None, {}, "takes 'count', but a run has only one input"),
-        (lambda ctx, state: None, {"retry": 1}, "not an option of handler"),
+        (lambda ctx, state: None, {"pivot": True}, "not an option of handler"),
         (lambda ctx, state: None, {"name": "read"}, "two handlers named 'read'"),
     ],
 )
