@@ -188,7 +188,9 @@ def test_a_page_by_a_signal_or_by_common_labels_reads_as_little_among_many_runs(
         runs = start_in_turns(app, mixed)
         app.work(until_idle=True)
         if analysed and not costs:
-            sql("ANALYZE")
+            # A bare ANALYZE would lock the tables of all other tests' schemas too, and run out of locks.
+            for table in RUNS.metadata.tables.values():
+                sql(f"ANALYZE {table.name}")
         later = [{"after": runs[30]}, {}]
         costs.append(
             {str(given) + str(bool(page)): cost(app, given | page) for given in filters for page in later}
