@@ -6,10 +6,8 @@ from itertools import takewhile
 from typing import Any, Literal
 
 from orchestrator.app.orchestrator import Orchestrator
-from orchestrator.app.questions import Question
-from orchestrator.durations import to_datetime, to_us
-from orchestrator.events.decoding import decode
-from orchestrator.events.types import WaitEnded, WaitStarted
+from orchestrator.app.questions import Question, find_ending, read_stored, to_question
+from orchestrator.durations import to_datetime
 from orchestrator.queries import questions
 from orchestrator.queries.questions import QuestionFilter, StoredQuestion
 from orchestrator.store.connection import Connection
@@ -63,8 +61,9 @@ def report_of(
 
 def current_report(app: Orchestrator, id: str) -> QuestionReport:
     """Returns the question with this id, and says whether it is open or how it has ended."""
-    question, (stream, version) = app.question(id), questions.parse_id(id)
-    asked_us = to_us(question.asked_at)
+    stored = stored_question(app, id)
+    question = to_question(app._runtime, stored)
+    stream, version, asked_us = stored.record.stream, stored.record.version, stored.record.at_us
 
     def is_open(connection: Connection) -> bool:
         wanted = QuestionFilter(run=question.run_id, after=(asked_us, stream, version - 1))
@@ -73,29 +72,19 @@ def current_report(app: Orchestrator, id: str) -> QuestionReport:
 
     if app._runtime.database.read(is_open):
         return report_of(question)
-    asked = stored_question(app, id).event
-    for record in app._runtime.log_reader.since(stream, version):
-        event = decode(record) if record.type in (WaitStarted.__name__, WaitEnded.__name__) else None
-        if isinstance(event, WaitStarted | WaitEnded) and (event.task, event.name) == (
-            asked.task,
-            asked.name,
-        ):
-            if isinstance(event, WaitStarted):
-                break
-            if (given := event.answer) is None:
-                return report_of(question, "timed_out")
-            answer = AnswerReport(given.value, given.by, given.reason, to_datetime(record.at_us))
-            return report_of(question, "answered", answer)
-    return report_of(question, "withdrawn")
+    if (ending := find_ending(app._runtime, stored)) is None:
+        return report_of(question, "withdrawn")
+    ended, ended_us = ending
+    if (given := ended.answer) is None:
+        return report_of(question, "timed_out")
+    return report_of(
+        question, "answered", AnswerReport(given.value, given.by, given.reason, to_datetime(ended_us))
+    )
 
 
 def stored_question(app: Orchestrator, id: str) -> StoredQuestion:
     """Returns the event that has asked the question with this id. Raises `NotFound` if there is none."""
-    saga, (stream, version) = app.question(id).saga, questions.parse_id(id)
-    [record] = app._runtime.log_reader.page(stream, version - 1, 1)
-    found = questions.from_record(record, saga)
-    assert found is not None
-    return found
+    return read_stored(app._runtime, *questions.parse_id(id))
 
 
 def count_open(app: Orchestrator, wanted: QuestionFilter | None = None) -> int:

@@ -12,7 +12,7 @@ from orchestrator.durations import micros, to_datetime
 from orchestrator.errors import NotFound, Refused
 from orchestrator.events.decoding import decode
 from orchestrator.events.envelope import RUN_PREFIX
-from orchestrator.events.types import GivenAnswer, RunStarted, WaitEnded
+from orchestrator.events.types import GivenAnswer, RunStarted, WaitEnded, WaitStarted
 from orchestrator.limits import MAX_PAGE, check_int, check_labels, check_name, check_text
 from orchestrator.queries import questions
 from orchestrator.queries.questions import QuestionFilter, StoredQuestion
@@ -58,7 +58,7 @@ def question_filter(
     runtime: Runtime, saga: object, run: object, labels: object, approver: object, after: object
 ) -> QuestionFilter:
     """Checks the arguments of a search for open questions, and returns them as a filter."""
-    last = None if after is None else _read(runtime, *questions.parse_id(after)).record
+    last = None if after is None else read_stored(runtime, *questions.parse_id(after)).record
     return QuestionFilter(
         saga=name_or_none(saga, "saga"),
         run=name_or_none(run, "run"),
@@ -72,18 +72,18 @@ def list_open(runtime: Runtime, wanted: QuestionFilter, limit: int) -> list[Ques
     """Returns the first open questions that match the filter, oldest first."""
     limit = check_int(limit, "limit", 1, MAX_PAGE)
     found = runtime.read(lambda connection, _: list(islice(questions.search(connection, wanted), limit)))
-    return [_public(runtime, each) for each in found]
+    return [to_question(runtime, each) for each in found]
 
 
 def asked_at(runtime: Runtime, stream: str, version: int) -> Question:
     """Returns the question that one event of a run has asked, whether or not it is still open."""
-    return _public(runtime, _read(runtime, stream, version))
+    return to_question(runtime, read_stored(runtime, stream, version))
 
 
 def answer(runtime: Runtime, id: str, value: Any, by: str, reason: str) -> None:
     """Checks an answer to the question with this id, and commits it."""
     stream, version = questions.parse_id(id)
-    stored, what = _read(runtime, stream, version), f"The answer to question {id!r}"
+    stored, what = read_stored(runtime, stream, version), f"The answer to question {id!r}"
     given = GivenAnswer(
         value=encode_plain_json(value, what, runtime.max_value_bytes),
         by=check_name(by, "by"),
@@ -100,7 +100,8 @@ def answer(runtime: Runtime, id: str, value: Any, by: str, reason: str) -> None:
         raise Refused(f"Question {id!r} {_how_it_ended(runtime, stored)}.") from None
 
 
-def _read(runtime: Runtime, stream: str, version: int) -> StoredQuestion:
+def read_stored(runtime: Runtime, stream: str, version: int) -> StoredQuestion:
+    """Returns the question that one event of a run has asked, as it is stored, or raises `NotFound`."""
     reader = runtime.log_reader
     for first, record in zip(reader.page(stream, 0, 1), reader.page(stream, version - 1, 1), strict=False):
         started = decode(first)
@@ -109,18 +110,26 @@ def _read(runtime: Runtime, stream: str, version: int) -> StoredQuestion:
     raise NotFound(f"There is no question {question_id(stream.removeprefix(RUN_PREFIX), version)!r}.")
 
 
-def _how_it_ended(runtime: Runtime, stored: StoredQuestion) -> str:
+def find_ending(runtime: Runtime, stored: StoredQuestion) -> tuple[WaitEnded, int] | None:
+    """Returns the event that answered a question or timed it out, with its time, or None if none has."""
+    wait = stored.event.task, stored.event.name
     for record in runtime.log_reader.since(stored.record.stream, stored.record.version):
-        event = decode(record) if record.type == WaitEnded.__name__ else None
-        if isinstance(event, WaitEnded) and (event.task, event.name) == (
-            stored.event.task,
-            stored.event.name,
-        ):
-            return f"has already been answered by {event.answer.by!r}" if event.answer else "has timed out"
-    return "is no longer asked, because its step was cancelled or undone"
+        event = decode(record) if record.type in (WaitStarted.__name__, WaitEnded.__name__) else None
+        if isinstance(event, WaitStarted | WaitEnded) and (event.task, event.name) == wait:
+            # A new wait with the same name is another question, so this one has been withdrawn.
+            return (event, record.at_us) if isinstance(event, WaitEnded) else None
+    return None
 
 
-def _public(runtime: Runtime, stored: StoredQuestion) -> Question:
+def _how_it_ended(runtime: Runtime, stored: StoredQuestion) -> str:
+    if (ending := find_ending(runtime, stored)) is None:
+        return "is no longer asked, because its step was cancelled or undone"
+    given = ending[0].answer
+    return f"has already been answered by {given.by!r}" if given else "has timed out"
+
+
+def to_question(runtime: Runtime, stored: StoredQuestion) -> Question:
+    """Returns the `Question` that users get for a stored question."""
     record, event, question, saga = stored
     run_id = record.stream.removeprefix(RUN_PREFIX)
     return Question(

@@ -95,7 +95,7 @@ class StreamCache:
         if self._large:
             self._evict_large(streams)
 
-    def in_doubt(self) -> "StreamCache":
+    def large_streams_to_check(self) -> "StreamCache":
         """Returns a cache of only the streams that are slow to replay. Each is checked when next used."""
         kept = StreamCache()
         kept._large = dict(self._large)
@@ -213,6 +213,10 @@ class ProcessCache:
         self.streams.put(caught_up)
 
     def reset(self, generation: int) -> None:
-        """Drops or doubts the cached data that the database may have lost in a failover or a restore."""
-        self.generation, self.streams, self.recorded_plans = generation, self.streams.in_doubt(), set()
+        """Drops the cached data that the database may have lost in a failover or a restore.
+
+        Large runs stay, and are checked against the database before their next use.
+        """
+        self.generation, self.recorded_plans = generation, set()
+        self.streams = self.streams.large_streams_to_check()
         self.queue_snapshot, self.tasks, self.lease_check, self.depths = None, None, None, {}

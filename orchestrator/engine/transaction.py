@@ -476,7 +476,7 @@ class Transaction:
             self._ended_questions.append((state, wait, event, now_us))
         evolve(state, event, now_us)
         if kind is ChunksWritten or kind is ChunksRetracted:
-            # These change no row.
+            # Chunk events change no row of a run or a task.
             self.has_chunks = True
             self.connection.notify("chunks")
             return

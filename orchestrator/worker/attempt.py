@@ -299,7 +299,7 @@ class RunningAttempt:
             if self._state.is_workflow or "_step_calls" in vars(ctx):
                 # A task that was cancelled just before the return has yet to undo what it was waiting for.
                 await ctx._activity.wait_for_cancelled()
-            if "_calls" in vars(ctx) and (ctx._calls.unawaited.unstarted() or ctx._calls.unawaited.owed):
+            if "_calls" in vars(ctx) and (ctx._calls.unawaited.unstarted() or ctx._calls.unawaited.unread):
                 # A task that the function has only just created has not begun its call yet.
                 await asyncio.sleep(0)
                 ctx._calls.unawaited.refuse_any()

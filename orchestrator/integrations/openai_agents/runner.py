@@ -190,7 +190,7 @@ class _StreamedResult(Wrapper):
     def __init__(self, loop: _Loop, input: Input[Any]) -> None:
         super().__init__(loop.start_streaming(input))
         self._loop = loop
-        loop.state.ctx._calls.unawaited.owed[loop] = _UNREAD
+        loop.state.ctx._calls.unawaited.unread[loop] = _UNREAD
         if (task := current_task()) is not None:
             task.add_done_callback(self._stop_if_left)
 
@@ -204,7 +204,7 @@ class _StreamedResult(Wrapper):
         return self.__wrapped__.final_output_as(*args, **kwargs)
 
     def cancel(self, *args: Any, **kwargs: Any) -> None:
-        self._loop.state.ctx._calls.unawaited.owed.pop(self._loop, None)
+        self._loop.state.ctx._calls.unawaited.unread.pop(self._loop, None)
         self.__wrapped__.cancel(*args, **kwargs)
 
     def _require_read(self) -> None:
@@ -219,7 +219,7 @@ class _StreamedResult(Wrapper):
 
     async def stream_events(self) -> AsyncIterator[Any]:
         self._is_read = True
-        self._loop.state.ctx._calls.unawaited.owed.pop(self._loop, None)
+        self._loop.state.ctx._calls.unawaited.unread.pop(self._loop, None)
         try:
             while True:
                 async with self._loop.raising_failure(), aclosing(self.__wrapped__.stream_events()) as events:

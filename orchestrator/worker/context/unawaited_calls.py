@@ -24,8 +24,8 @@ class UnawaitedCalls:
     def __init__(self) -> None:
         self._given: list[tuple[Coroutine[Any, Any, Any], str]] = []
         self._prune_at = _MIN_TRACKED
-        # Other work that the function must take up before it returns, each with what to say if it does not.
-        self.owed: dict[object, str] = {}
+        # The streamed results that the function has not read, each with the error's message if it never does.
+        self.unread: dict[object, str] = {}
 
     def track(self, coroutine: C, what: str) -> C:
         """Returns the coroutine of a call, or raises if the calling code is about to discard it."""
@@ -43,14 +43,14 @@ class UnawaitedCalls:
         return self._given
 
     def refuse_any(self) -> None:
-        """Raises if a coroutine has not started. Call it once the function has returned."""
+        """Raises if a coroutine has not started or a result is unread, once the function has returned."""
         unstarted = self.unstarted()
         for coroutine, _ in unstarted:
             coroutine.close()
         if unstarted:
             raise _error(unstarted[0][1])
-        for problem in self.owed.values():
-            raise misuse(problem)
+        if self.unread:
+            raise misuse(next(iter(self.unread.values())))
 
 
 def _error(what: str) -> DefinitionError:
